@@ -1,0 +1,105 @@
+//! The worker that starts a command and stays as its parent.
+//!
+//! As a subreaper it inherits whatever the command orphans, so "all that descends from this command" has an
+//! exact meaning. Unlike a cgroup for each command, that needs nothing from the host and survives CRIU.
+
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::{io, process};
+
+use hibernal_protocol::frame::blocking::send;
+use hibernal_protocol::{CommandSpec, ExitStatus, Failure, FailureKind, Input, Reply};
+use rustix::io::Errno;
+use rustix::process::{Gid, Uid, WaitOptions, WaitStatus};
+use serde::{Deserialize, Serialize};
+
+use super::stdio::ChildEnds;
+use crate::users::{Accounts, User};
+use crate::worker;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A shepherd sends `Reply<Started>`, later the [`ExitStatus`], and ends with its last descendant.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Started {
+    pub(super) pid: u32,
+    pub(super) user: String,
+}
+
+pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> Reply<()> {
+    let accounts = Accounts::load();
+    let user = accounts.user(spec.user.as_deref())?;
+    let cwd = working_directory(spec, &user)?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(io::Error::from)?;
+
+    let Some(pid) = worker::plain_fork().map_err(worker::fork_failure)? else {
+        let Err(error) = become_command(spec, &user, &accounts.groups_of(&user), &cwd, stdio);
+        eprintln!("cannot run {}: {error}", spec.argv.first().map_or("", String::as_str));
+        worker::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+    };
+    drop(stdio);
+    send(guest, &Reply::Ok(Started { pid: pid.as_raw_pid() as u32, user: user.name }))?;
+    loop {
+        match rustix::process::wait(WaitOptions::empty()) {
+            Ok(Some((ended, status))) if ended == pid => send(guest, &exit_status(status))?,
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(_) => return Ok(()),
+        }
+    }
+}
+
+pub(super) fn exit_status(status: WaitStatus) -> ExitStatus {
+    match status.terminating_signal() {
+        Some(signal) => ExitStatus::Signal(signal as u8),
+        None => ExitStatus::Code(status.exit_status().unwrap_or_default() as u8),
+    }
+}
+
+fn working_directory(spec: &CommandSpec, user: &User) -> Reply<PathBuf> {
+    let wanted = spec.cwd.as_deref().unwrap_or_default();
+    match user.resolve(wanted)? {
+        path if path.is_dir() => Ok(path),
+        // Accounts such as `nobody` have no home.
+        _ if wanted.is_empty() => Ok("/".into()),
+        path => Err(Failure::new(FailureKind::Invalid, format!("cwd {path:?} does not exist"))),
+    }
+}
+
+fn become_command(
+    spec: &CommandSpec,
+    user: &User,
+    groups: &[u32],
+    cwd: &Path,
+    stdio: ChildEnds,
+) -> io::Result<std::convert::Infallible> {
+    let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
+    let install = [rustix::stdio::dup2_stdin, rustix::stdio::dup2_stdout, rustix::stdio::dup2_stderr];
+    for (descriptor, install) in stdio.iter().zip(install) {
+        if let Some(descriptor) = descriptor {
+            install(descriptor)?;
+            // Opening /dev/stdout checks the owner of the pipe or terminal.
+            rustix::fs::fchown(descriptor, Some(uid), None)?;
+        }
+    }
+    rustix::process::setsid()?;
+    let terminal = matches!(spec.input, Input::Terminal(_));
+    if terminal {
+        rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+    }
+    rustix::thread::set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    rustix::thread::set_thread_gid(gid)?;
+    rustix::thread::set_thread_uid(uid)?;
+
+    let (program, arguments) = spec.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    Err(process::Command::new(program)
+        .args(arguments)
+        .current_dir(cwd)
+        .env_clear()
+        .envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("USER", &user.name), ("LOGNAME", &user.name)])
+        .env("HOME", &user.home)
+        .envs(terminal.then_some(("TERM", "xterm-256color")))
+        .envs(&spec.sandbox_env)
+        .envs(&spec.env)
+        .exec())
+}

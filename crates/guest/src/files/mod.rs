@@ -1,0 +1,89 @@
+//! File operations. Each runs in a worker of its own, whose frames the guest passes on unread.
+
+mod entry;
+mod operations;
+mod transfer;
+mod watch;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+
+use hibernal_protocol::{Channel, End, Failure, FailureKind, FileEvent, FileRequest, Reply, frame};
+use tokio::io::{BufReader, copy_buf};
+use tokio::sync::Mutex;
+
+pub(crate) use self::transfer::open_regular;
+use crate::worker::{Worker, Workers};
+
+const MAX_WATCHERS: usize = 64;
+
+fn spawn(workers: &Rc<Workers>, request: FileRequest) -> Reply<Worker> {
+    workers.spawn(&[], |socket| operations::run(socket, request))
+}
+
+/// Ends, and with it the worker, when the worker has said all or the server hangs up.
+pub(crate) async fn relay(workers: &Rc<Workers>, request: FileRequest, channel: &mut Channel) -> Reply<()> {
+    let mut worker = spawn(workers, request)?;
+    let (from_worker, mut to_worker) = worker.socket.split();
+    let (from_server, mut to_server) = tokio::io::split(channel);
+    let mut from_worker = BufReader::with_capacity(frame::CHUNK, from_worker);
+    let inward = async {
+        let result = copy_buf(&mut BufReader::with_capacity(frame::CHUNK, from_server), &mut to_worker).await;
+        // A worker that stops reading has a failure to report.
+        if result.is_err_and(|error| error.kind() != ErrorKind::ConnectionAborted) {
+            std::future::pending().await
+        }
+    };
+    tokio::select! {
+        _ = copy_buf(&mut from_worker, &mut to_server) => {}
+        () = inward => {}
+    }
+    Ok(())
+}
+
+/// Watches whose events are fetched by later calls, and which therefore outlive a connection.
+#[derive(Default)]
+pub(crate) struct Watchers(RefCell<HashMap<String, Rc<Mutex<Worker>>>>);
+
+impl Watchers {
+    pub(crate) async fn create(&self, workers: &Rc<Workers>, id: String, watch: FileRequest) -> Reply<()> {
+        if self.0.borrow().len() >= MAX_WATCHERS {
+            let message = format!("the sandbox already has {MAX_WATCHERS} watchers; stop one first");
+            return Err(Failure::new(FailureKind::Exhausted, message));
+        }
+        let mut worker = spawn(workers, watch)?;
+        frame::receive::<Reply<()>>(&mut worker.socket).await??;
+        self.0.borrow_mut().insert(id, Rc::new(Mutex::new(worker)));
+        Ok(())
+    }
+
+    pub(crate) async fn drain(&self, id: &str) -> Reply<Vec<FileEvent>> {
+        let worker = self.0.borrow().get(id).cloned().ok_or_else(|| unknown(id))?;
+        // In a task of its own, so that a caller who hangs up cannot leave half an answer in the socket.
+        let exchange = tokio::task::spawn_local(async move {
+            let socket = &mut worker.lock().await.socket;
+            frame::send(socket, &End).await?;
+            frame::receive::<Reply<_>>(socket).await?
+        });
+        exchange.await.map_err(io::Error::other)?
+    }
+
+    pub(crate) fn remove(&self, id: &str) -> Reply<()> {
+        self.0.borrow_mut().remove(id).map(drop).ok_or_else(|| unknown(id))
+    }
+}
+
+fn unknown(id: &str) -> Failure {
+    Failure::new(FailureKind::NotFound, format!("watcher {id:?} not found"))
+}
+
+/// Words an I/O error as "cannot `verb` `path`".
+fn failed<E: Into<io::Error>>(verb: &str, path: &std::path::Path) -> impl Fn(E) -> Failure {
+    move |error| Failure::io(format_args!("{verb} {path:?}"), error)
+}
+
+fn invalid(path: &std::path::Path, complaint: &str) -> Failure {
+    Failure::new(FailureKind::Invalid, format!("path {path:?} {complaint}"))
+}

@@ -1,0 +1,169 @@
+//! Moving the contents of files and directories in and out.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, fchown, lchown};
+use std::os::unix::net::UnixStream;
+use std::path::{Component, Path, PathBuf};
+
+use bytes::{Buf, Bytes};
+use hibernal_protocol::frame::{self, Frame, blocking};
+use hibernal_protocol::{End, Reply, WriteOptions};
+use walkdir::WalkDir;
+
+use super::entry::replace_metadata;
+use super::operations::{ensure_directory, ensure_parent};
+use super::{failed, invalid};
+use crate::users::User;
+
+pub(crate) fn open_regular(path: &Path) -> Reply<(File, Metadata)> {
+    open(File::options().read(true), path)
+}
+
+/// Refuses pipes and devices, which could block or never end.
+fn open(options: &mut fs::OpenOptions, path: &Path) -> Reply<(File, Metadata)> {
+    let file =
+        options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).map_err(failed("open", path))?;
+    match file.metadata()? {
+        metadata if metadata.is_file() => Ok((file, metadata)),
+        metadata if metadata.is_dir() => Err(invalid(path, "is a directory")),
+        _ => Err(invalid(path, "is not a regular file")),
+    }
+}
+
+pub(super) fn read(
+    socket: &UnixStream,
+    path: &Path,
+    mut file: File,
+    offset: u64,
+    length: Option<u64>,
+) -> Reply<()> {
+    send_contents(socket, |out| {
+        if offset > 0 {
+            file.seek(SeekFrom::Start(offset))?;
+        }
+        io::copy(&mut file.take(length.unwrap_or(u64::MAX)), out).map(drop)
+    })
+    .map_err(failed("read", path))
+}
+
+pub(super) fn pack(socket: &UnixStream, path: &Path, name: &str) -> Reply<()> {
+    send_contents(socket, |out| {
+        let mut archive = tar::Builder::new(out);
+        archive.follow_symlinks(false);
+        for found in WalkDir::new(path).follow_root_links(false) {
+            let found = found?;
+            if !found.file_type().is_socket() {
+                let below = found.path().strip_prefix(path).map_err(io::Error::other)?;
+                archive.append_path_with_name(
+                    found.path(),
+                    Path::new(name).join(below).components().as_path(),
+                )?;
+            }
+        }
+        archive.finish()
+    })
+    .map_err(failed("pack", path))
+}
+
+fn send_contents(
+    socket: &UnixStream,
+    produce: impl FnOnce(&mut BufWriter<Outgoing>) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(frame::CHUNK, Outgoing(socket));
+    produce(&mut out)?;
+    out.flush()?;
+    blocking::send(socket, &Reply::Ok(()))
+}
+
+pub(super) fn write(socket: &UnixStream, path: &Path, user: &User, options: &WriteOptions) -> Reply<()> {
+    if path.is_dir() {
+        return Err(invalid(path, "is a directory"));
+    }
+    ensure_parent(path, user)?;
+    let fill = |at: &Path| -> Reply<File> {
+        let (mut file, _) = open(File::options().write(true).create(true).truncate(true).mode(0o644), at)?;
+        fchown(&file, Some(user.uid), Some(user.gid)).map_err(failed("set the owner of", path))?;
+        replace_metadata(&file, &options.metadata).map_err(failed("set the metadata of", path))?;
+        while let Frame::Data(_, data) = blocking::next::<End>(socket)? {
+            file.write_all(&data).map_err(failed("write", path))?;
+        }
+        Ok(file)
+    };
+    if !options.atomic {
+        return fill(path).map(drop);
+    }
+    let target = path.canonicalize().unwrap_or_else(|_| path.into());
+    let draft = Draft(target.with_file_name(format!(".hibernal-upload-{}", std::process::id())));
+    let file = fill(&draft.0)?;
+    if let Ok(old) = target.metadata() {
+        file.set_permissions(old.permissions())?;
+    }
+    fs::rename(&draft.0, &target).map_err(failed("replace", path))
+}
+
+/// A file that is removed unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        drop(fs::remove_file(&self.0));
+    }
+}
+
+pub(super) fn unpack(socket: &UnixStream, path: &Path, user: &User) -> Reply<()> {
+    ensure_directory(path, user)?;
+    let mut archive = tar::Archive::new(Incoming { socket, unread: Bytes::new(), ended: false });
+    for entry in archive.entries()? {
+        let mut entry = entry.map_err(failed("unpack into", path))?;
+        let name = entry.path()?.into_owned();
+        if name.components().any(|part| part == Component::ParentDir) {
+            return Err(invalid(&name, "leads out of the archive"));
+        }
+        let target = path.join(name.strip_prefix("/").unwrap_or(&name));
+        ensure_parent(&target, user)?;
+        let was_directory = target.is_dir();
+        entry.unpack_in(path).map_err(root_cause).map_err(failed("unpack", &target))?;
+        if !was_directory && !entry.header().entry_type().is_pax_global_extensions() {
+            lchown(&target, Some(user.uid), Some(user.gid)).map_err(failed("set the owner of", &target))?;
+        }
+    }
+    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    Ok(())
+}
+
+/// The tar crate's own message names only the file.
+fn root_cause(error: io::Error) -> io::Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source());
+    io::Error::new(error.kind(), causes.last().map(ToString::to_string).unwrap_or_default())
+}
+
+struct Outgoing<'a>(&'a UnixStream);
+
+impl Write for Outgoing<'_> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        blocking::send_data(self.0, data).map(|()| data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Incoming<'a> {
+    socket: &'a UnixStream,
+    unread: Bytes,
+    ended: bool,
+}
+
+impl Read for Incoming<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() && !self.ended {
+            match blocking::next(self.socket).map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))? {
+                Frame::Data(_, data) => self.unread = data,
+                Frame::Message(End) => self.ended = true,
+            }
+        }
+        (&mut self.unread).reader().read(buffer)
+    }
+}

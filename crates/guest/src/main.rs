@@ -1,0 +1,53 @@
+//! PID 1 of every sandbox.
+//!
+//! The guest is one thread that only relays: it owns the pipes and terminals of commands, keeps their
+//! recent output, and dials ports. Whatever touches the sandbox's files, and so might block or use memory,
+//! runs in a forked [worker] inside the workload's cgroup, where it is charged, limited and frozen.
+
+mod commands;
+mod files;
+mod session;
+mod users;
+mod worker;
+
+use std::io;
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixListener;
+use std::rc::Rc;
+
+use rustix::process::{DumpableBehavior, WaitOptions};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{LocalSet, spawn_local};
+
+/// What outlives a connection to the server.
+#[derive(Default)]
+struct Guest {
+    workers: Rc<worker::Workers>,
+    commands: commands::Table,
+    watchers: files::Watchers,
+}
+
+fn main() -> io::Result<()> {
+    if !rustix::process::getpid().is_init() {
+        return Err(io::Error::other("the guest runs only as PID 1 of a sandbox"));
+    }
+    // The sandbox's root shares the guest's uid; this keeps it out of the guest's memory and descriptors.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // SAFETY: the launcher passes the listener under this number, and nothing else here owns it.
+    let listener = unsafe { UnixListener::from_raw_fd(hibernal_protocol::LISTENER_FD) };
+    listener.set_nonblocking(true)?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let guest = Rc::new(Guest::default());
+        let mut child_ended = signal(SignalKind::child())?;
+        spawn_local(session::serve(guest.clone(), tokio::net::UnixListener::from_std(listener)?));
+        while child_ended.recv().await.is_some() {
+            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                guest.workers.reaped(pid);
+                guest.commands.reaped(pid, status);
+            }
+        }
+        Ok(())
+    })
+}

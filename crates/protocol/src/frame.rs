@@ -1,0 +1,154 @@
+//! Frames, for async and for blocking streams.
+//!
+//! ```text
+//! | kind: u8 | length: u32, big-endian | payload |      kind 0: a JSON message; 1 to 3: data
+//! ```
+
+use std::io::{self, ErrorKind};
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// The largest payload that either side accepts.
+pub const MAX_PAYLOAD: usize = 4 << 20;
+/// Data is sent in frames of at most this size.
+pub const CHUNK: usize = 64 << 10;
+const HEADER: usize = 5;
+
+/// Which of a command's outputs a data frame holds. All other data travels as `Main`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Main = 1,
+    Stderr = 2,
+    Terminal = 3,
+}
+
+#[derive(Debug)]
+pub enum Frame<M> {
+    Message(M),
+    Data(Stream, Bytes),
+}
+
+impl<M> Frame<M> {
+    fn into_message(self) -> io::Result<M> {
+        match self {
+            Self::Message(message) => Ok(message),
+            Self::Data(..) => Err(invalid("data came where a message was due")),
+        }
+    }
+}
+
+fn invalid(message: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, message)
+}
+
+fn encode(kind: u8, payload: &[u8]) -> io::Result<Vec<u8>> {
+    if payload.len() > MAX_PAYLOAD {
+        return Err(invalid("a frame is too large to send"));
+    }
+    Ok([&[kind], &(payload.len() as u32).to_be_bytes()[..], payload].concat())
+}
+
+fn payload_buffer([_, length @ ..]: [u8; HEADER]) -> io::Result<Vec<u8>> {
+    match u32::from_be_bytes(length) as usize {
+        length @ ..=MAX_PAYLOAD => Ok(vec![0; length]),
+        _ => Err(invalid("a frame is too large to receive")),
+    }
+}
+
+fn decode<M: DeserializeOwned>(kind: u8, payload: Vec<u8>) -> io::Result<Frame<M>> {
+    let stream = match kind {
+        0 => {
+            let message = serde_json::from_slice(&payload);
+            return message.map(Frame::Message).map_err(|error| invalid(&error.to_string()));
+        }
+        1 => Stream::Main,
+        2 => Stream::Stderr,
+        3 => Stream::Terminal,
+        _ => return Err(invalid("a frame is of no known kind")),
+    };
+    Ok(Frame::Data(stream, payload.into()))
+}
+
+pub async fn send(to: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&encode(0, &serde_json::to_vec(message)?)?).await
+}
+
+pub async fn send_data(to: &mut (impl AsyncWrite + Unpin), stream: Stream, data: &[u8]) -> io::Result<()> {
+    for chunk in data.chunks(CHUNK) {
+        to.write_all(&encode(stream as u8, chunk)?).await?;
+    }
+    Ok(())
+}
+
+/// Not safe to cancel: a frame may be left half read.
+pub async fn next<M: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame<M>> {
+    let mut header = [0; HEADER];
+    from.read_exact(&mut header).await?;
+    let mut payload = payload_buffer(header)?;
+    from.read_exact(&mut payload).await?;
+    decode(header[0], payload)
+}
+
+pub async fn receive<M: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<M> {
+    next(from).await?.into_message()
+}
+
+pub mod blocking {
+    use std::io::{self, Read, Write};
+
+    use serde::Serialize;
+    use serde::de::DeserializeOwned;
+
+    use super::{CHUNK, Frame, HEADER, Stream, decode, encode, payload_buffer};
+
+    pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+        to.write_all(&encode(0, &serde_json::to_vec(message)?)?)
+    }
+
+    pub fn send_data(mut to: impl Write, data: &[u8]) -> io::Result<()> {
+        data.chunks(CHUNK).try_for_each(|chunk| to.write_all(&encode(Stream::Main as u8, chunk)?))
+    }
+
+    pub fn next<M: DeserializeOwned>(mut from: impl Read) -> io::Result<Frame<M>> {
+        let mut header = [0; HEADER];
+        from.read_exact(&mut header)?;
+        let mut payload = payload_buffer(header)?;
+        from.read_exact(&mut payload)?;
+        decode(header[0], payload)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{FailureKind, Reply};
+
+    fn read(bytes: &[u8]) -> io::Result<Frame<Reply<()>>> {
+        blocking::next(bytes)
+    }
+
+    #[test]
+    fn oversized_length_is_refused_before_the_payload_is_read() {
+        let error = read(&[1, 0xff, 0xff, 0xff, 0xff]).unwrap_err();
+        assert_eq!(error.to_string(), "a frame is too large to receive");
+    }
+
+    #[test]
+    fn every_truncation_of_a_frame_is_an_error() {
+        let frame = encode(1, b"hello").unwrap();
+        assert!(matches!(read(&frame), Ok(Frame::Data(Stream::Main, data)) if data == "hello"));
+        for length in 0..frame.len() {
+            assert_eq!(read(&frame[..length]).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        }
+    }
+
+    #[test]
+    fn message_from_a_newer_peer_still_parses() {
+        let frame = encode(0, br#"{"Err":{"kind":"novel","message":"m","extra":1}}"#).unwrap();
+        let failure = read(&frame).unwrap().into_message().unwrap().unwrap_err();
+        assert_eq!((failure.kind, failure.message.as_str()), (FailureKind::Internal, "m"));
+    }
+}

@@ -1,0 +1,66 @@
+//! What a server and a guest say to each other.
+//!
+//! They share one reconnectable byte stream and speak HTTP/2 on it, only for its multiplexing and flow
+//! control. Each call is one [`Channel`] of [frames](frame): a [`Request`], then whatever that request
+//! describes. A guest outlives the server that started it, so messages are JSON and may only gain
+//! optional fields and new variants; anything else needs a new [`VERSION`].
+
+pub mod channel;
+mod command;
+mod failure;
+mod file;
+pub mod frame;
+
+use std::net::IpAddr;
+
+pub use channel::Channel;
+pub use command::*;
+pub use failure::{Failure, FailureKind, Reply};
+pub use file::*;
+use serde::{Deserialize, Serialize};
+
+/// The version of this protocol, which a guest reports in its [`Hello`].
+pub const VERSION: u32 = 1;
+
+/// A container's guest inherits its listening socket as this descriptor.
+pub const LISTENER_FD: i32 = 3;
+
+/// The first frame of every call. `->` is what follows it from the server, `<-` what the guest answers.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// `<- Reply<Hello>`
+    Hello,
+    /// `<- Reply<Attached>`, then output frames and [`Notice`]s.
+    Start { spec: CommandSpec, until: Until },
+    /// As `Start`, for a command that exists. With no offset, only new output is sent.
+    Attach { command: Selector, offset: Option<u64>, until: Until },
+    /// `->` data frames, then [`End`]. `<- Reply<()>`. With `terminal` set, the command must match it.
+    Input { command: Selector, terminal: Option<bool> },
+    /// `<- Reply<()>`
+    Control { command: Selector, action: Control },
+    /// `<- Reply<Option<CommandInfo>>` for each command that has not ended, then `None`.
+    Running,
+    /// `<- Reply<Option<CommandInfo>>` for each command whose revision is above `since`, in that order. Then
+    /// `None`, or with `follow` every later start and exit.
+    Journal { since: u64, follow: bool },
+    /// See [`FileOp`].
+    File(FileRequest),
+    /// Starts a watch that stays in the guest under `id`. `<- Reply<()>`
+    CreateWatcher { id: String, watch: FileRequest },
+    /// `<- Reply<Vec<FileEvent>>`: what happened since the last call.
+    DrainWatcher { id: String },
+    /// `<- Reply<()>`
+    RemoveWatcher { id: String },
+    /// Connects to the first address that accepts. `<- Reply<()>`, then raw bytes flow both ways.
+    Dial { addresses: Vec<IpAddr>, port: u16 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
+}
+
+/// Ends a run of data frames. A run that stops without it was cut.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct End;

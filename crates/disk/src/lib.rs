@@ -1,0 +1,185 @@
+//! The btrfs pool: templates, sandbox disks and their quotas. Everything here blocks.
+//!
+//! ```text
+//! format                       the version of this layout
+//! templates/<id>/root          a template's files: the shared lower layer of its sandboxes
+//! disks/<id>/{upper,work}      a sandbox's own layer
+//! ```
+//!
+//! Each `<id>` is a subvolume, and also the number of the qgroup that limits it.
+
+mod backing;
+mod btrfs;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use self::backing::Backing;
+pub use self::backing::{PoolConfig, Space, check_btrfs, check_programs, space};
+use self::btrfs::Qgroup;
+
+const FORMAT: &str = "1";
+const TEMPLATES: &str = "templates";
+const DISKS: &str = "disks";
+
+/// Subvolume ids are numbers below this, as that is all the room that a qgroup's number has.
+pub const ID_LIMIT: u64 = 1 << 48;
+
+#[derive(Debug)]
+pub struct Pool {
+    backing: Backing,
+    root: PathBuf,
+    /// Where the kernel shows this filesystem's qgroups.
+    qgroups: PathBuf,
+}
+
+/// The directories that make up a sandbox's root.
+#[derive(Debug)]
+pub struct Layers {
+    pub lower: PathBuf,
+    pub upper: PathBuf,
+    pub work: PathBuf,
+}
+
+impl Pool {
+    /// Makes and mounts the pool where that is still to be done.
+    pub fn open(data_directory: &Path, config: &PoolConfig) -> Result<Self> {
+        let root = data_directory.join("pool");
+        let backing = Backing::open(data_directory, &root, config).context("cannot mount the pool")?;
+        check_format(&root)?;
+        [TEMPLATES, DISKS].iter().try_for_each(|name| fs::create_dir_all(root.join(name)))?;
+        let qgroups = btrfs::sysfs_directory(&root)?.join("qgroups");
+        if !qgroups.exists() {
+            btrfs::enable_simple_quotas(&root)
+                .context("cannot enable simple quotas, which need Linux 6.7")?;
+        }
+        Ok(Self { backing, root, qgroups })
+    }
+
+    /// Unmounts what `open` mounted. No sandbox may be running.
+    pub fn release(&self) -> Result<()> {
+        self.backing.release(&self.root).context("cannot unmount the pool")
+    }
+
+    /// Grows a loop file that is running short, and returns the space in the pool.
+    pub fn maintain(&self) -> Result<Space> {
+        self.backing.maintain(&self.root).context("cannot grow the pool")?;
+        self.space()
+    }
+
+    pub fn space(&self) -> Result<Space> {
+        space(&self.root)
+    }
+
+    /// The most that the pool could ever hold.
+    pub fn capacity(&self) -> Result<u64> {
+        Ok(self.space()?.total + self.backing.room_to_grow()?)
+    }
+
+    pub fn description(&self) -> String {
+        self.backing.to_string()
+    }
+
+    fn path(&self, kind: &str, id: u64) -> PathBuf {
+        self.root.join(kind).join(format!("{id:012x}"))
+    }
+
+    /// Returns the empty directory to fill with at most `limit` bytes.
+    pub fn begin_template(&self, id: u64, limit: u64) -> Result<PathBuf> {
+        let path = self.path(TEMPLATES, id);
+        btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
+        btrfs::create_subvolume(&path, None, Qgroup::parent(id)).context("cannot make a subvolume")?;
+        self.set_quota(id, limit)?;
+        let root = path.join("root");
+        fs::create_dir(&root)?;
+        fs::set_permissions(&root, fs::Permissions::from_mode(0o755))?;
+        Ok(root)
+    }
+
+    /// Makes the template durable and read-only, and returns its size.
+    pub fn seal_template(&self, id: u64) -> Result<u64> {
+        let path = self.path(TEMPLATES, id);
+        let root = path.join("root").metadata()?;
+        // Disks inherit these two. The upper directory lends its owner and mode to the sandbox's `/`.
+        ["upper", "work"].iter().try_for_each(|name| fs::create_dir(path.join(name)))?;
+        std::os::unix::fs::chown(path.join("upper"), Some(root.uid()), Some(root.gid()))?;
+        fs::set_permissions(path.join("upper"), root.permissions())?;
+        rustix::fs::syncfs(File::open(&path)?)?;
+        btrfs::make_read_only(&path)?;
+        self.usage(id)
+    }
+
+    /// A disk is a snapshot of its template, although it uses none of that copy's files. Subvolumes number
+    /// their inodes independently and overlayfs shows both layers as one device, so in a fresh subvolume new
+    /// files would get the numbers of template files, and `cp` would take two unrelated files for the same.
+    pub fn create_disk(&self, id: u64, template: u64) -> Result<()> {
+        btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
+        btrfs::create_subvolume(
+            &self.path(DISKS, id),
+            Some(&self.path(TEMPLATES, template)),
+            Qgroup::parent(id),
+        )
+        .context("cannot make the sandbox's disk")
+    }
+
+    pub fn layers(&self, id: u64, template: u64) -> Layers {
+        let disk = self.path(DISKS, id);
+        Layers {
+            lower: self.path(TEMPLATES, template).join("root"),
+            upper: disk.join("upper"),
+            work: disk.join("work"),
+        }
+    }
+
+    pub fn set_quota(&self, id: u64, bytes: u64) -> Result<()> {
+        btrfs::limit_qgroup(&self.root, Qgroup::parent(id), bytes).context("cannot set the disk's quota")
+    }
+
+    /// Counts data that is not yet written out too.
+    pub fn usage(&self, id: u64) -> Result<u64> {
+        let read = |name: &str| {
+            let path = self.qgroups.join(format!("1_{id}")).join(name);
+            anyhow::Ok(fs::read_to_string(path)?.trim().parse::<u64>()?)
+        };
+        Ok(read("referenced").context("cannot read the disk's usage")? + read("rsv_data")?)
+    }
+
+    /// Brings `usage` up to date with deletions. It waits for a commit of the whole pool.
+    pub fn settle(&self) -> Result<()> {
+        Ok(rustix::fs::syncfs(File::open(&self.root)?)?)
+    }
+
+    /// Deletes a disk or a template, or as much of one as exists. Its space comes back in the background.
+    pub fn delete(&self, id: u64) -> Result<()> {
+        for path in [DISKS, TEMPLATES].map(|kind| self.path(kind, id)) {
+            if path.try_exists()? {
+                let own = Qgroup::of_subvolume(&path)?;
+                btrfs::detach_qgroup(&self.root, own, Qgroup::parent(id))?;
+                btrfs::delete_subvolume(&path).context("cannot delete a subvolume")?;
+            }
+        }
+        btrfs::destroy_qgroup(&self.root, Qgroup::parent(id)).context("cannot delete a qgroup")
+    }
+
+    /// Returns once every deletion so far would survive a power cut.
+    pub fn commit(&self) -> Result<()> {
+        Ok(btrfs::commit(&self.root)?)
+    }
+}
+
+fn check_format(root: &Path) -> Result<()> {
+    let path = root.join("format");
+    if !path.try_exists()? {
+        let draft = path.with_extension("new");
+        let mut file = File::create(&draft)?;
+        writeln!(file, "{FORMAT}").and_then(|()| file.sync_all())?;
+        fs::rename(draft, &path)?;
+    }
+    let found = fs::read_to_string(path)?;
+    ensure!(found.trim() == FORMAT, "the pool has format {}, which needs a newer Hibernal", found.trim());
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! The namespace between the sandboxes and the host, and the links into it.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use anyhow::{Context, Result, bail};
+use futures_util::TryStreamExt;
+use rtnetlink::packet_route::address::AddressAttribute;
+use rtnetlink::packet_route::link::{InfoData, InfoVeth};
+use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
+
+use crate::addresses::{self, GATEWAY, MAX_LINKS, PREFIX, PRIVATE, SANDBOX};
+use crate::namespace::{self, Namespace};
+use crate::nft;
+
+const UPLINK: &str = "uplink";
+const LOOPBACK: u32 = 1;
+/// Both ends of every link have this address and do no ARP, so a sandbox sees the same wherever it runs, and
+/// no link fills the neighbour table that all namespaces share.
+const MAC: [u8; 6] = [0x02, 0x68, 0x69, 0x62, 0x00, 0x01];
+/// The connection table is shared as well.
+const CONNECTIONS_PER_SANDBOX: u32 = 8192;
+
+/// A new namespace copies the host's IPv4 settings, so those that matter are all set.
+const SYSCTLS: [(&str, &str); 4] = [
+    ("ipv4/ip_forward", "1"),
+    ("ipv4/conf/all/rp_filter", "0"),
+    ("ipv4/conf/default/rp_filter", "0"),
+    ("ipv4/conf/all/accept_source_route", "0"),
+];
+
+#[derive(Debug)]
+pub(crate) struct Router {
+    path: PathBuf,
+    host_link: String,
+    namespace: Namespace,
+    netlink: Handle,
+    /// Slots are taken in turn, so that one is not reused while connections of its last sandbox linger.
+    next_slot: AtomicU16,
+}
+
+impl Router {
+    pub(crate) async fn open(path: &Path, host_link: &str) -> Result<Self> {
+        let namespace = Namespace::pinned_at(path).await?;
+        namespace.run(configure).await?;
+        let netlink = namespace.netlink().await?;
+        netlink.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
+        netlink.address().add(LOOPBACK, GATEWAY.into(), 32).replace().execute().await?;
+        let router =
+            Self { path: path.into(), host_link: host_link.into(), namespace, netlink, next_slot: 0.into() };
+        router.connect_to_host().await.context("cannot link the router to the host")?;
+        Ok(router)
+    }
+
+    pub(crate) fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    async fn connect_to_host(&self) -> Result<()> {
+        let host = namespace::netlink()?;
+        // The default route is made last, so a router that has one is complete.
+        let mut routes = self.netlink.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        while let Some(route) = routes.try_next().await? {
+            if route.header.destination_prefix_length == 0 && index_of(&host, &self.host_link).await.is_ok() {
+                return Ok(());
+            }
+        }
+        remove_link(&host, &self.host_link).await?;
+        add_pair(&host, &self.host_link, UPLINK, &self.namespace).await?;
+        let taken: Vec<_> = host.address().get().execute().try_collect().await?;
+        let is_free = |address: Ipv4Addr| {
+            !taken
+                .iter()
+                .any(|used| used.attributes.contains(&AddressAttribute::Address(IpAddr::V4(address))))
+        };
+        // Each server starts at its own place, so that two that start together seldom pick the same pair.
+        let start = self.host_link.bytes().fold(0, |sum, byte| (sum * 31 + usize::from(byte)) % 127);
+        let mut pairs = addresses::transit_pairs().skip(start).chain(addresses::transit_pairs());
+        let (outer, inner) =
+            pairs.find(|&(outer, _)| is_free(outer)).context("too many servers on this machine")?;
+        host.address().add(index_of(&host, &self.host_link).await?, outer.into(), 31).execute().await?;
+        bring_up(&self.netlink, UPLINK, inner, 31, outer).await
+    }
+
+    pub(crate) async fn attach(&self, sandbox: Namespace, outbound: bool) -> Result<()> {
+        let inside = sandbox.netlink().await?;
+        inside.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
+        if !outbound {
+            return Ok(());
+        }
+        let slot = self.add_link(&sandbox).await?;
+        let route = RouteMessageBuilder::<Ipv4Addr>::new()
+            .destination_prefix(addresses::alias(slot), 32)
+            .output_interface(index_of(&self.netlink, &link_name(slot)).await?);
+        self.netlink.route().add(route.build()).execute().await?;
+        bring_up(&inside, "eth0", SANDBOX, PREFIX, GATEWAY).await
+    }
+
+    /// The kernel is the only record of which slots are taken.
+    async fn add_link(&self, sandbox: &Namespace) -> Result<u16> {
+        for _ in 0..MAX_LINKS {
+            let slot = self.next_slot.fetch_add(1, Ordering::Relaxed) % MAX_LINKS;
+            match add_pair(&self.netlink, &link_name(slot), "eth0", sandbox).await {
+                Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::EEXIST => {}
+                result => return Ok(result.map(|()| slot)?),
+            }
+        }
+        bail!("{MAX_LINKS} sandboxes already have a link, which is the limit for one server")
+    }
+
+    pub(crate) async fn release(&self) -> Result<()> {
+        remove_link(&namespace::netlink()?, &self.host_link).await?;
+        rustix::mount::unmount(&self.path, rustix::mount::UnmountFlags::DETACH)?;
+        Ok(tokio::fs::remove_file(&self.path).await?)
+    }
+}
+
+fn link_name(slot: u16) -> String {
+    format!("s{slot}")
+}
+
+/// Making the peer in its namespace takes a millisecond, where moving it there takes many.
+async fn add_pair(
+    netlink: &Handle,
+    name: &str,
+    peer: &str,
+    place: &Namespace,
+) -> Result<(), rtnetlink::Error> {
+    let peer_end = LinkUnspec::new_with_name(peer).address(MAC.into()).arp(false).setns_by_fd(place.raw());
+    let pair = LinkVeth::new(name, peer).set_info_data(InfoData::Veth(InfoVeth::Peer(peer_end.build())));
+    netlink.link().add(pair.address(MAC.into()).arp(false).up().build()).execute().await
+}
+
+async fn bring_up(
+    netlink: &Handle,
+    name: &str,
+    address: Ipv4Addr,
+    prefix: u8,
+    gateway: Ipv4Addr,
+) -> Result<()> {
+    let index = index_of(netlink, name).await?;
+    netlink.address().add(index, address.into(), prefix).execute().await?;
+    netlink.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await?;
+    let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway).output_interface(index);
+    Ok(netlink.route().add(route.build()).execute().await?)
+}
+
+async fn index_of(netlink: &Handle, name: &str) -> Result<u32> {
+    let link = netlink.link().get().match_name(name.to_owned()).execute().try_next().await?;
+    Ok(link.with_context(|| format!("there is no link {name}"))?.header.index)
+}
+
+async fn remove_link(netlink: &Handle, name: &str) -> Result<()> {
+    if let Ok(index) = index_of(netlink, name).await {
+        netlink.link().del(index).execute().await?;
+    }
+    Ok(())
+}
+
+/// Runs inside the router.
+fn configure() -> Result<()> {
+    nft::apply(&rules())?;
+    for (name, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set {name}"))?;
+    }
+    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The aliases of all slots are loaded at once, so that starting a sandbox changes no rule.
+fn rules() -> String {
+    let aliases: Vec<_> =
+        (0..MAX_LINKS).map(|slot| format!("{}: {}", link_name(slot), addresses::alias(slot))).collect();
+    let (aliases, sandbox_bits) = (aliases.join(", "), SANDBOX.to_bits());
+    format!(
+        r#"flush ruleset
+        table ip router {{
+            map aliases {{ type ifname: ipv4_addr; elements = {{ {aliases} }}; }}
+            set private {{ type ipv4_addr; flags interval; elements = {{ {PRIVATE} }}; }}
+            set connections {{ type ipv4_addr; flags dynamic; size {MAX_LINKS}; }}
+
+            # Before connection tracking, and before fragments are put together.
+            chain identify {{
+                type filter hook prerouting priority -450;
+                iifname "s*" ip saddr != {SANDBOX} drop
+                iifname "s*" ip saddr set iifname map @aliases
+            }}
+            chain restore {{
+                type filter hook postrouting priority 200;
+                oifname "s*" icmp type {{ destination-unreachable, time-exceeded }} @th,160,32 set {sandbox_bits}
+                oifname "s*" ip daddr set {SANDBOX}
+            }}
+            chain input {{
+                type filter hook input priority filter; policy drop;
+                iifname "s*" ip daddr {GATEWAY} meta l4proto {{ tcp, udp }} th dport 53 goto admit
+                iifname "s*" goto refuse
+            }}
+            chain forward {{
+                type filter hook forward priority filter; policy drop;
+                ct state established,related accept
+                iifname "s*" ip daddr @private goto refuse
+                iifname "s*" oifname "{UPLINK}" ct state new goto admit
+            }}
+            chain admit {{
+                ct state new add @connections {{ ip saddr ct count over {CONNECTIONS_PER_SANDBOX} }} goto refuse
+                accept
+            }}
+            chain refuse {{
+                meta l4proto tcp reject with tcp reset
+                reject with icmp type admin-prohibited
+            }}
+            chain translate {{
+                type nat hook postrouting priority srcnat;
+                oifname "{UPLINK}" masquerade
+            }}
+        }}"#
+    )
+}

@@ -1,0 +1,46 @@
+//! Running this program again as a helper, since namespaces are made by forking and the server has threads.
+
+use std::process::{Command, ExitCode, Output, Stdio};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::{launch, unpack};
+
+pub(super) const LAUNCH: &str = "--internal-launch";
+pub(super) const UNPACK: &str = "--internal-unpack";
+
+/// Call this first in `main`, before any thread exists. `None` means that this process is no helper.
+pub fn run_if_helper() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let (role, job) = (arguments.next()?, arguments.next()?.into_string().ok()?);
+    let result = match role.to_str()? {
+        LAUNCH => serde_json::from_str(&job).map_err(Into::into).and_then(launch::run),
+        UNPACK => serde_json::from_str(&job).map_err(Into::into).and_then(unpack::run),
+        _ => return None,
+    };
+    Some(result.map_or_else(
+        |error| {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    ))
+}
+
+pub(super) fn command(role: &str, job: &impl Serialize) -> Result<Command> {
+    // This path still works after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg(role).arg(serde_json::to_string(job)?).env_clear();
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    Ok(command)
+}
+
+/// A helper that has something to say on stderr has failed.
+pub(super) fn answer(output: Output) -> Result<String> {
+    match String::from_utf8_lossy(&output.stderr).trim() {
+        "" if output.status.success() => Ok(String::from_utf8(output.stdout)?),
+        "" => bail!("a helper process failed ({})", output.status),
+        complaint => bail!("{complaint}"),
+    }
+}

@@ -1,0 +1,168 @@
+//! A container's filesystem.
+//!
+//! What needs the host's privileges is mounted detached and attached inside, so the host's mount table
+//! never holds anything of a sandbox, and the root is unmounted when its last process ends. No path on the
+//! sandbox's disk is resolved until the host's root is out of reach.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::CWD;
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, UnmountFlags,
+};
+
+use super::launch::Spec;
+
+pub(super) const GUEST: &str = "/dev/.hibernal/guest";
+const BOOT_ID: &str = "/dev/.hibernal/boot_id";
+const CGROUPS: &str = "/sys/fs/cgroup";
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
+    .union(MountAttrFlags::MOUNT_ATTR_NODEV)
+    .union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
+
+pub(super) struct Mounts {
+    root: OwnedFd,
+    devices: Vec<OwnedFd>,
+    guest: OwnedFd,
+    cgroups: Vec<(PathBuf, OwnedFd)>,
+    shm_bytes: u64,
+}
+
+impl Mounts {
+    /// Runs as the host's root.
+    pub(super) fn prepare(spec: &Spec) -> Result<Self> {
+        let escape = |path: &Path| path.to_string_lossy().replace('\\', "\\\\");
+        let options = [
+            ("lowerdir+", &*spec.layers.lower.to_string_lossy()),
+            ("upperdir", &escape(&spec.layers.upper)),
+            ("workdir", &escape(&spec.layers.work)),
+            // With an index, a snapshot of the upper directory would silently split hard links.
+            ("index", "off"),
+            // Either of these would tie the upper directory to the inodes of this one pool.
+            ("metacopy", "off"),
+            ("xino", "off"),
+            // Without it, a directory of the template could not be renamed.
+            ("redirect_dir", "on"),
+        ];
+        let attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME;
+        let cgroups = spec.cgroups.iter().map(|view| Ok((view.mount_point.clone(), bind(&view.directory)?)));
+        Ok(Self {
+            root: filesystem("overlay", &options, attributes)?,
+            devices: DEVICES.into_iter().map(bind).collect::<Result<_>>()?,
+            guest: bind(&spec.guest)?,
+            cgroups: cgroups.collect::<Result<_>>()?,
+            shm_bytes: spec.shm_bytes,
+        })
+    }
+
+    /// Runs in the new namespaces.
+    pub(super) fn enter(self) -> Result<()> {
+        // The kernel grants these two only while the host's own are in view.
+        let proc = filesystem("proc", &[], INERT)?;
+        let sys = filesystem("sysfs", &[], INERT | MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+
+        make_private()?;
+        attach(&self.root, "/")?;
+        rustix::process::fchdir(&self.root)?;
+        rustix::process::pivot_root(".", ".")?;
+        mount::unmount(".", UnmountFlags::DETACH)?;
+        rustix::process::chdir("/")?;
+
+        attach(&proc, "/proc")?;
+        attach(&sys, "/sys")?;
+        self.populate_dev()?;
+        self.show_cgroups()?;
+        // A bind mount starts in the same peer group as its source on the host.
+        make_private()
+    }
+
+    fn populate_dev(&self) -> Result<()> {
+        let nosuid = MountAttrFlags::MOUNT_ATTR_NOSUID;
+        attach(&filesystem("tmpfs", &[("mode", "755"), ("size", "1m")], nosuid)?, "/dev")?;
+        ["/dev/pts", "/dev/shm", "/dev/.hibernal"].into_iter().try_for_each(fs::create_dir)?;
+        let terminals = [("ptmxmode", "666"), ("mode", "620"), ("gid", "5"), ("max", "256")];
+        attach(&filesystem("devpts", &terminals, nosuid)?, "/dev/pts")?;
+        let shm = [("mode", "1777"), ("size", &self.shm_bytes.to_string())];
+        attach(&filesystem("tmpfs", &shm, nosuid | MountAttrFlags::MOUNT_ATTR_NODEV)?, "/dev/shm")?;
+        for (path, source) in DEVICES.into_iter().zip(&self.devices).chain([(GUEST, &self.guest)]) {
+            fs::write(path, "")?;
+            attach(source, path)?;
+        }
+        make_read_only(GUEST)?;
+        Ok(LINKS.into_iter().try_for_each(|(path, target)| symlink(target, path))?)
+    }
+
+    /// Runtimes such as the JVM and Node size their heaps from these files.
+    fn show_cgroups(&self) -> Result<()> {
+        if self.cgroups.iter().all(|(path, _)| path != Path::new(CGROUPS)) {
+            attach(&filesystem("tmpfs", &[("mode", "755"), ("size", "4k")], INERT)?, CGROUPS)?;
+        }
+        self.cgroups.iter().try_for_each(|(path, source)| {
+            fs::create_dir_all(path)?;
+            attach(source, path)?;
+            make_read_only(path)
+        })
+    }
+}
+
+/// Makes the kernel's settings read-only, and gives the sandbox a boot id of its own, by which programs tell
+/// a resume from a reboot.
+pub(super) fn seal_proc() -> Result<()> {
+    fs::write(BOOT_ID, fs::read("/proc/sys/kernel/random/uuid")?)?;
+    for (source, target) in [("/proc/sys", "/proc/sys"), (BOOT_ID, "/proc/sys/kernel/random/boot_id")] {
+        attach(&bind(source)?, target)?;
+        make_read_only(target)?;
+    }
+    Ok(())
+}
+
+fn filesystem(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> Result<OwnedFd> {
+    let create = || {
+        let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        for &(name, value) in [("source", kind)].iter().chain(options) {
+            mount::fsconfig_set_string(&context, name, value)?;
+        }
+        mount::fsconfig_create(&context)?;
+        mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)
+    };
+    create().with_context(|| format!("cannot mount {kind}"))
+}
+
+fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    mount::open_tree(CWD, source.as_ref(), flags)
+        .with_context(|| format!("cannot bind {}", source.as_ref().display()))
+}
+
+fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
+    mount::move_mount(source, "", CWD, target.as_ref(), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        .with_context(|| format!("cannot mount on {}", target.as_ref().display()))
+}
+
+fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
+    let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
+    Ok(mount::mount_remount(target.as_ref(), flags, "")?)
+}
+
+fn make_private() -> Result<()> {
+    Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+pub fn check_overlayfs() -> Result<()> {
+    let found = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC);
+    found.map(drop).context("this kernel has no overlayfs; run \"modprobe overlay\"")
+}

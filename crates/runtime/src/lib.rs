@@ -1,0 +1,77 @@
+//! Starts, freezes and stops sandboxes. What runs inside one is the guest's business.
+
+pub mod container;
+
+use std::fmt::Debug;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+
+/// The directories of a root filesystem.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Layers {
+    pub lower: PathBuf,
+    pub upper: PathBuf,
+    pub work: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub pids: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Usage {
+    pub cpu_time: Duration,
+    /// What the kernel cannot reclaim.
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+}
+
+/// One way of isolating sandboxes.
+#[async_trait]
+pub trait Runtime: Debug + Send + Sync {
+    /// Starts a guest that a restarted server can find again by `name`. A failure leaves nothing behind.
+    async fn boot(&self, name: &str, layers: Layers, limits: Limits) -> Result<Arc<dyn Instance>>;
+
+    /// Returns the instances that an earlier server left alive, and clears away what is left of the others.
+    async fn adopt(&self) -> Result<Vec<(String, Arc<dyn Instance>)>>;
+
+    /// Gives back all that the runtime holds in the kernel. No instance may be left.
+    async fn release(&self) -> Result<()>;
+}
+
+/// A guest and its workload. Dropping it leaves them running.
+#[async_trait]
+pub trait Instance: Debug + Send + Sync {
+    fn network_namespace(&self) -> Result<OwnedFd>;
+
+    /// Opens a byte stream to the guest, which drops any earlier one.
+    async fn connect(&self) -> Result<UnixStream>;
+
+    /// Returns once no process of the workload can run. A failure leaves it thawed.
+    async fn freeze(&self) -> Result<()>;
+
+    async fn thaw(&self) -> Result<()>;
+
+    async fn set_limits(&self, limits: Limits) -> Result<()>;
+
+    fn usage(&self) -> Result<Usage>;
+
+    /// False from the moment the guest starts to end, which may be long before `ended` if it is frozen.
+    fn is_alive(&self) -> bool;
+
+    /// Completes when the guest has ended.
+    async fn ended(&self);
+
+    /// Kills everything, and returns once the root filesystem is unmounted. It may be called again.
+    async fn stop(&self) -> Result<()>;
+}

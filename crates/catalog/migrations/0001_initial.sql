@@ -1,0 +1,82 @@
+-- One schema for SQLite and PostgreSQL. Times are microseconds since 1970.
+-- A `record` column holds the whole record as JSON; the columns beside it repeat what queries need.
+
+CREATE TABLE teams (
+    id TEXT PRIMARY KEY
+);
+INSERT INTO teams (id) VALUES ('default');
+
+CREATE TABLE nodes (
+    id TEXT PRIMARY KEY,
+    boot_id TEXT NOT NULL
+);
+
+CREATE TABLE api_keys (
+    hash TEXT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    name TEXT NOT NULL,
+    UNIQUE (team, name)
+);
+
+-- A template that was replaced or removed has no name, and stays while sandboxes use it.
+CREATE TABLE templates (
+    id BIGINT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    name TEXT,
+    record TEXT NOT NULL,
+    UNIQUE (team, name)
+);
+
+CREATE TABLE sandboxes (
+    id TEXT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    node TEXT NOT NULL,
+    generation BIGINT NOT NULL,
+    name TEXT,
+    state TEXT NOT NULL,
+    template BIGINT REFERENCES templates (id),
+    template_name TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    due_at BIGINT,
+    record TEXT NOT NULL
+);
+CREATE UNIQUE INDEX sandboxes_own_their_name ON sandboxes (team, name)
+    WHERE name IS NOT NULL AND state <> 'removed' AND state <> 'purged';
+CREATE INDEX sandboxes_by_name ON sandboxes (team, name) WHERE name IS NOT NULL;
+CREATE INDEX sandboxes_by_age ON sandboxes (team, created_at, id);
+CREATE INDEX sandboxes_by_state ON sandboxes (node, state);
+CREATE INDEX sandboxes_by_template ON sandboxes (template);
+CREATE INDEX sandboxes_by_due ON sandboxes (node, due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE sandbox_metadata (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    key TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (sandbox, key)
+);
+
+CREATE TABLE commands (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    id TEXT NOT NULL,
+    team TEXT NOT NULL,
+    started_at BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    outcome TEXT,
+    PRIMARY KEY (sandbox, id)
+);
+CREATE INDEX commands_by_age ON commands (sandbox, started_at);
+
+CREATE TABLE events (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    sequence BIGINT NOT NULL,
+    team TEXT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (sandbox, sequence)
+);
+
+-- The only subvolumes that a server may delete: those being prepared, and those whose owner was purged.
+CREATE TABLE disposable_subvolumes (
+    node TEXT NOT NULL,
+    id BIGINT NOT NULL,
+    PRIMARY KEY (node, id)
+);

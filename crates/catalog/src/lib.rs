@@ -1,0 +1,99 @@
+//! Durable records. The SQL is plain enough for both SQLite and PostgreSQL, and the migrations are the
+//! format's versions.
+
+mod change;
+pub mod model;
+mod query;
+mod writer;
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use sqlx::any::AnyPoolOptions;
+use sqlx::migrate::MigrateError;
+use sqlx::{AnyPool, ConnectOptions, Executor};
+
+pub use self::change::Change;
+pub use self::query::{Cursor, Filter};
+use self::writer::Writer;
+
+const READERS: u32 = 3;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the name is taken")]
+    NameTaken,
+    #[error("the disk that holds the catalog is full")]
+    DiskFull,
+    #[error("the catalog failed: {0:#}")]
+    Other(anyhow::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error.as_database_error() {
+            Some(error) if error.is_unique_violation() => Self::NameTaken,
+            // SQLITE_FULL, SQLITE_IOERR_SHMSIZE, and PostgreSQL's disk_full.
+            Some(error) if matches!(error.code().as_deref(), Some("13" | "4874" | "53100")) => Self::DiskFull,
+            _ => Self::Other(anyhow!("{error}")),
+        }
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Other(anyhow!("a record is malformed: {error}"))
+    }
+}
+
+#[derive(Debug)]
+pub struct Catalog {
+    pool: AnyPool,
+    writer: Writer,
+}
+
+impl Catalog {
+    /// Opens the SQLite catalog in `directory`, making it or bringing it up to date.
+    pub async fn open(directory: &Path) -> anyhow::Result<Self> {
+        sqlx::any::install_default_drivers();
+        let ballast = directory.join("catalog.ballast");
+        writer::drop_ballast(&ballast).await;
+        let file = sqlx::sqlite::SqliteConnectOptions::new().filename(directory.join("catalog.db"));
+        let pool = AnyPoolOptions::new()
+            .max_connections(READERS + 1)
+            .test_before_acquire(false)
+            .after_connect(|connection, _| {
+                let pragmas =
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
+                Box::pin(async move { connection.execute(pragmas).await.map(drop) })
+            })
+            .connect(file.create_if_missing(true).to_url_lossy().as_str())
+            .await
+            .context("cannot open the catalog")?;
+        sqlx::migrate!().run(&pool).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => {
+                anyhow!("the catalog has format {version}, which needs a newer Hibernal")
+            }
+            error => anyhow!("cannot bring the catalog up to date: {error}"),
+        })?;
+        let writer = Writer::start(pool.acquire().await?.detach(), ballast);
+        Ok(Self { pool, writer })
+    }
+
+    /// Applies all of the changes or none, after those deferred so far, and returns once they are durable.
+    pub async fn commit(&self, changes: Vec<Change>) -> Result<()> {
+        self.writer.commit(changes).await
+    }
+
+    /// Queues a change that nobody should wait for. A crash within the next moment loses it.
+    pub async fn defer(&self, change: Change) {
+        self.writer.defer(change).await;
+    }
+
+    /// Returns once queries see every change deferred so far.
+    pub async fn flush(&self) -> Result<()> {
+        self.commit(Vec::new()).await
+    }
+}

@@ -1,0 +1,75 @@
+//! The records. Their JSON is a stored format: a field may be added only with a default.
+
+mod id;
+mod sandbox;
+mod size;
+
+use hibernal_protocol::Exit;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SubvolumeId, TeamId};
+pub use self::sandbox::*;
+pub use self::size::Size;
+
+#[derive(Debug, Clone)]
+pub struct ApiKey {
+    pub hash: String,
+    pub team: TeamId,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Template {
+    pub id: SubvolumeId,
+    pub team: TeamId,
+    pub name: String,
+    pub size: Size,
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Command {
+    pub id: CommandId,
+    pub pid: u32,
+    /// Cut short where it is very long.
+    pub argv: Vec<String>,
+    pub user: String,
+    pub started_at: Timestamp,
+    /// It has a column of its own.
+    #[serde(skip)]
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ended(Exit),
+    /// The sandbox stopped before the command was seen to end.
+    Interrupted {
+        at: Timestamp,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Timestamp,
+    pub kind: EventKind,
+    pub reason: Reason,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Created,
+    Frozen,
+    /// Went on with the processes that it had.
+    Thawed,
+    Stopped,
+    /// Started afresh from its disk.
+    Booted,
+    Resized,
+    Removed,
+    Undeleted,
+    Purged,
+}

@@ -1,0 +1,202 @@
+//! Everything that can be read from the catalog.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use sqlx::{AssertSqlSafe, query_as, query_scalar};
+
+use crate::model::{
+    ApiKey, Command, CommandId, Event, NodeId, Sandbox, SandboxId, StateKind, SubvolumeId, TeamId, Template,
+};
+use crate::{Catalog, Result};
+
+/// Which sandboxes to list. They come newest first unless `oldest_first` is set.
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// Empty means all that are not removed or purged.
+    pub states: Vec<StateKind>,
+    /// All pairs must match.
+    pub metadata: Vec<(String, String)>,
+    pub template: Option<String>,
+    pub created_from: Option<Timestamp>,
+    pub oldest_first: bool,
+    pub after: Option<Cursor>,
+}
+
+/// A place in a list that stays put when sandboxes come and go.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Cursor(i64, SandboxId);
+
+impl Cursor {
+    pub fn after(sandbox: &Sandbox) -> Self {
+        Self(sandbox.created_at.as_microsecond(), sandbox.id.clone())
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}", self.0, self.1)
+    }
+}
+
+impl FromStr for Cursor {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let parsed = text.split_once('-').and_then(|(at, id)| Some(Self(at.parse().ok()?, id.parse().ok()?)));
+        parsed.ok_or("the page token is not one that this server gave out")
+    }
+}
+
+fn parse<T: DeserializeOwned>(records: impl IntoIterator<Item = String>) -> Result<Vec<T>> {
+    records.into_iter().map(|record| Ok(serde_json::from_str(&record)?)).collect()
+}
+
+fn command((record, outcome): (String, Option<String>)) -> Result<Command> {
+    Ok(Command { outcome: parse(outcome)?.pop(), ..serde_json::from_str(&record)? })
+}
+
+impl Catalog {
+    pub async fn boot_id(&self, node: &NodeId) -> Result<Option<String>> {
+        let query = query_scalar("SELECT boot_id FROM nodes WHERE id = $1").bind(node.as_str());
+        Ok(query.fetch_optional(&self.pool).await?)
+    }
+
+    pub async fn keys(&self) -> Result<Vec<ApiKey>> {
+        let rows = query_as("SELECT hash, team, name FROM api_keys").fetch_all(&self.pool).await?;
+        Ok(rows.into_iter().map(|(hash, team, name)| ApiKey { hash, team: TeamId(team), name }).collect())
+    }
+
+    pub async fn template(&self, team: &TeamId, name: &str) -> Result<Option<Template>> {
+        let query = query_scalar("SELECT record FROM templates WHERE team = $1 AND name = $2");
+        Ok(parse(query.bind(team.as_str()).bind(name).fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    pub async fn templates(&self, team: &TeamId) -> Result<Vec<Template>> {
+        let query =
+            query_scalar("SELECT record FROM templates WHERE team = $1 AND name IS NOT NULL ORDER BY name");
+        parse(query.bind(team.as_str()).fetch_all(&self.pool).await?)
+    }
+
+    /// Templates that have neither a name nor a sandbox.
+    pub async fn unused_templates(&self) -> Result<Vec<Template>> {
+        let query = query_scalar(
+            "SELECT record FROM templates WHERE name IS NULL
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)",
+        );
+        parse(query.fetch_all(&self.pool).await?)
+    }
+
+    pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
+        let query = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
+        Ok(parse(query.fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    /// The sandbox that has the name, or else the newest that had it.
+    pub async fn sandbox_named(&self, team: &TeamId, name: &str) -> Result<Option<SandboxId>> {
+        let query = query_scalar(
+            "SELECT id FROM sandboxes WHERE team = $1 AND name = $2
+             ORDER BY state = 'purged', state = 'removed', created_at DESC LIMIT 1",
+        );
+        Ok(query.bind(team.as_str()).bind(name).fetch_optional(&self.pool).await?.map(SandboxId))
+    }
+
+    pub async fn sandboxes(&self, team: &TeamId, filter: &Filter, limit: u32) -> Result<Vec<Sandbox>> {
+        let states = if filter.states.is_empty() { &StateKind::PRESENT[..] } else { &filter.states };
+        let states: Vec<_> = states.iter().map(|state| format!("'{}'", state.as_str())).collect();
+        let (beyond, order, start) =
+            if filter.oldest_first { (">", "ASC", i64::MIN) } else { ("<", "DESC", i64::MAX) };
+        let mut sql = format!(
+            "SELECT record FROM sandboxes WHERE team = $1 AND state IN ({}) AND created_at >= $2
+             AND (created_at, id) {beyond} ($3, $4) AND template_name = COALESCE($5, template_name)",
+            states.join(", ")
+        );
+        for key in (7..).step_by(2).take(filter.metadata.len()) {
+            sql += &format!(
+                " AND EXISTS (SELECT 1 FROM sandbox_metadata WHERE sandbox = id AND key = ${key} AND value = ${})",
+                key + 1
+            );
+        }
+        sql += &format!(" ORDER BY created_at {order}, id {order} LIMIT $6");
+
+        let mut query = query_scalar(AssertSqlSafe(sql))
+            .bind(team.as_str())
+            .bind(filter.created_from.map_or(i64::MIN, |from| from.as_microsecond()))
+            .bind(filter.after.as_ref().map_or(start, |cursor| cursor.0))
+            .bind(filter.after.as_ref().map_or("", |cursor| cursor.1.as_str()))
+            .bind(filter.template.as_deref())
+            .bind(i64::from(limit));
+        for (key, value) in &filter.metadata {
+            query = query.bind(key).bind(value);
+        }
+        parse(query.fetch_all(&self.pool).await?)
+    }
+
+    /// A node's sandboxes in one state, those due soonest first.
+    pub async fn sandboxes_in(&self, node: &NodeId, state: StateKind) -> Result<Vec<Sandbox>> {
+        let query =
+            query_scalar("SELECT record FROM sandboxes WHERE node = $1 AND state = $2 ORDER BY due_at");
+        parse(query.bind(node.as_str()).bind(state.as_str()).fetch_all(&self.pool).await?)
+    }
+
+    pub async fn count_by_state(&self, team: &TeamId) -> Result<Vec<(String, i64)>> {
+        let query = query_as("SELECT state, COUNT(*) FROM sandboxes WHERE team = $1 GROUP BY state");
+        Ok(query.bind(team.as_str()).fetch_all(&self.pool).await?)
+    }
+
+    /// The node's next sandboxes to fall due, and when.
+    pub async fn due(&self, node: &NodeId, limit: u32) -> Result<Vec<(SandboxId, Timestamp)>> {
+        let query = query_as(
+            "SELECT id, due_at FROM sandboxes WHERE node = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2",
+        );
+        let rows = query.bind(node.as_str()).bind(i64::from(limit)).fetch_all(&self.pool).await?;
+        let time = |at| Timestamp::from_microsecond(at).unwrap_or(Timestamp::MAX);
+        Ok(rows.into_iter().map(|(id, at)| (SandboxId(id), time(at))).collect())
+    }
+
+    /// Events with their sequence numbers, oldest first.
+    pub async fn events(&self, sandbox: &SandboxId, after: u32, limit: u32) -> Result<Vec<(u32, Event)>> {
+        let query = query_as(
+            "SELECT sequence, record FROM events WHERE sandbox = $1 AND sequence > $2 ORDER BY sequence LIMIT $3",
+        );
+        let query = query.bind(sandbox.as_str()).bind(i64::from(after)).bind(i64::from(limit));
+        let rows: Vec<(i64, String)> = query.fetch_all(&self.pool).await?;
+        rows.into_iter()
+            .map(|(sequence, record)| Ok((sequence as u32, serde_json::from_str(&record)?)))
+            .collect()
+    }
+
+    /// Newest first.
+    pub async fn commands(
+        &self,
+        sandbox: &SandboxId,
+        running_only: bool,
+        limit: u32,
+    ) -> Result<Vec<Command>> {
+        let query = query_as(
+            "SELECT record, outcome FROM commands WHERE sandbox = $1 AND (outcome IS NULL OR $2 = 0)
+             ORDER BY started_at DESC LIMIT $3",
+        );
+        let query = query.bind(sandbox.as_str()).bind(i64::from(running_only)).bind(i64::from(limit));
+        query.fetch_all(&self.pool).await?.into_iter().map(command).collect()
+    }
+
+    pub async fn command(&self, sandbox: &SandboxId, id: &CommandId) -> Result<Option<Command>> {
+        let query = query_as("SELECT record, outcome FROM commands WHERE sandbox = $1 AND id = $2");
+        query
+            .bind(sandbox.as_str())
+            .bind(id.as_str())
+            .fetch_optional(&self.pool)
+            .await?
+            .map(command)
+            .transpose()
+    }
+
+    pub async fn disposable_subvolumes(&self, node: &NodeId) -> Result<Vec<SubvolumeId>> {
+        let query = query_scalar("SELECT id FROM disposable_subvolumes WHERE node = $1").bind(node.as_str());
+        let ids: Vec<i64> = query.fetch_all(&self.pool).await?;
+        Ok(ids.into_iter().map(|id| SubvolumeId(id as u64)).collect())
+    }
+}

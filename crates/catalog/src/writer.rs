@@ -1,0 +1,117 @@
+//! The one task that writes, so that changes keep their order and those that arrive together share an fsync.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::anyhow;
+use sqlx::AnyConnection;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use crate::{Change, Error, Result};
+
+const QUEUE: usize = 256;
+/// How long a deferred change waits for company.
+const LINGER: Duration = Duration::from_millis(100);
+/// Space that is given up when the disk fills, so that sandboxes can still be paused and removed.
+const BALLAST: u64 = 16 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Writer(mpsc::Sender<Job>);
+
+struct Job {
+    changes: Vec<Change>,
+    done: Option<oneshot::Sender<Result<()>>>,
+}
+
+impl Writer {
+    pub(crate) fn start(connection: AnyConnection, ballast: PathBuf) -> Self {
+        let (jobs, queue) = mpsc::channel(QUEUE);
+        tokio::spawn(run(connection, queue, ballast));
+        Self(jobs)
+    }
+
+    pub(crate) async fn commit(&self, changes: Vec<Change>) -> Result<()> {
+        let (done, result) = oneshot::channel();
+        drop(self.0.send(Job { changes, done: Some(done) }).await);
+        result.await.map_err(|_| Error::Other(anyhow!("its writer has stopped")))?
+    }
+
+    pub(crate) async fn defer(&self, change: Change) {
+        drop(self.0.send(Job { changes: vec![change], done: None }).await);
+    }
+}
+
+async fn run(mut connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ballast: PathBuf) {
+    let mut has_ballast = take_ballast(&ballast).await;
+    let mut jobs = Vec::new();
+    while queue.recv_many(&mut jobs, QUEUE).await > 0 {
+        let due = Instant::now() + LINGER;
+        while jobs.len() < QUEUE && jobs.iter().all(|job| job.done.is_none()) {
+            if !matches!(timeout_at(due, queue.recv_many(&mut jobs, QUEUE)).await, Ok(1..)) {
+                break;
+            }
+        }
+        let together = apply(&mut connection, &jobs).await;
+        if matches!(together, Err(Error::DiskFull)) {
+            drop_ballast(&ballast).await;
+            has_ballast = false;
+        }
+        for job in jobs.drain(..) {
+            // One job's failure must not take the others with it.
+            let result = match together {
+                Ok(()) => Ok(()),
+                Err(_) => apply(&mut connection, std::slice::from_ref(&job)).await,
+            };
+            match (job.done, result) {
+                (Some(done), result) => drop(done.send(result)),
+                (None, Err(error)) => tracing::warn!("cannot keep a record: {error}"),
+                (None, Ok(())) => {}
+            }
+        }
+        has_ballast = has_ballast || take_ballast(&ballast).await;
+    }
+}
+
+async fn apply(connection: &mut AnyConnection, jobs: &[Job]) -> Result<()> {
+    let changes: Vec<_> = jobs.iter().flat_map(|job| &job.changes).collect();
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let result = async {
+        execute(connection, "BEGIN").await?;
+        for change in changes {
+            change.apply(connection).await?;
+        }
+        execute(connection, "COMMIT").await
+    }
+    .await;
+    if result.is_err() {
+        // SQLite has rolled back by itself after some errors, which sqlx's own transactions lose track of.
+        drop(execute(connection, "ROLLBACK").await);
+    }
+    result
+}
+
+async fn execute(connection: &mut AnyConnection, sql: &'static str) -> Result<()> {
+    Ok(sqlx::query(sql).execute(connection).await.map(drop)?)
+}
+
+/// False where the disk has too little room to spare.
+async fn take_ballast(path: &Path) -> bool {
+    let path = path.to_owned();
+    let take = move || {
+        let file = std::fs::File::create(path)?;
+        let space = rustix::fs::fstatvfs(&file)?;
+        if space.f_bavail * space.f_frsize < 2 * BALLAST {
+            return Ok(false);
+        }
+        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, BALLAST)?;
+        std::io::Result::Ok(true)
+    };
+    matches!(tokio::task::spawn_blocking(take).await, Ok(Ok(true)))
+}
+
+pub(crate) async fn drop_ballast(path: &Path) {
+    drop(tokio::fs::remove_file(path).await);
+}

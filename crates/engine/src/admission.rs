@@ -1,0 +1,152 @@
+//! The limits on what callers may ask for.
+
+use std::time::Duration;
+
+use hibernal_protocol::Env;
+use jiff::Timestamp;
+
+use crate::model::{Resources, SandboxId, Size};
+use crate::{Engine, Error, ErrorKind, Result};
+
+pub const MAX_PAGE: u32 = 1000;
+const MIN_MEMORY: Size = Size::mib(32);
+const MIN_DISK: Size = Size::mib(16);
+const MAX_NAME: usize = 63;
+const MAX_METADATA_PAIRS: usize = 128;
+const MAX_METADATA_KEY: usize = 256;
+const MAX_METADATA_BYTES: usize = 64 << 10;
+/// The kernel's limit on one argument or variable.
+const MAX_EXEC_STRING: usize = (128 << 10) - 1;
+/// For a sandbox's variables together, and again for a command's arguments and variables.
+const MAX_EXEC_BYTES: usize = 256 << 10;
+const MAX_DURATION: Duration = Duration::from_hours(100 * 366 * 24);
+/// With less free than this, no new sandbox or template is accepted.
+pub(crate) const MIN_POOL_FREE: Size = Size::mib(128);
+const MIN_HOST_FREE: Size = Size::mib(32);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Host {
+    pub(crate) cpus: u32,
+    pub(crate) memory: Size,
+}
+
+/// Sizes that a caller asked for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct WantedResources {
+    pub cpus: Option<u32>,
+    pub memory: Option<Size>,
+    pub disk: Option<Size>,
+}
+
+pub(crate) fn require(condition: bool, complaint: impl FnOnce() -> String) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::invalid(complaint())) }
+}
+
+impl Engine {
+    pub(crate) fn default_resources(&self) -> Resources {
+        let Resources { cpus, memory, disk } = self.settings.default_resources;
+        Resources { cpus: cpus.min(self.host.cpus), memory: memory.min(self.host.memory), disk }
+    }
+
+    /// Lays what was asked for over `current`. Limits are caps, so together they may exceed the host.
+    pub(crate) async fn grant(&self, wanted: WantedResources, current: Resources) -> Result<Resources> {
+        let Host { cpus: host_cpus, memory: host_memory } = self.host;
+        if let Some(cpus) = wanted.cpus {
+            require((1..=host_cpus).contains(&cpus), || {
+                format!("cpus must be from 1 to the host's {host_cpus}, not {cpus}")
+            })?;
+        }
+        if let Some(memory) = wanted.memory {
+            require((MIN_MEMORY..=host_memory).contains(&memory), || {
+                format!("memory must be from {MIN_MEMORY} to the host's {host_memory}, not {memory}")
+            })?;
+        }
+        if let Some(disk) = wanted.disk {
+            let most = Size(self.with_pool(|pool| pool.capacity()).await?);
+            require((MIN_DISK..=most).contains(&disk), || {
+                format!("disk must be from {MIN_DISK} to the pool's {most}, not {disk}")
+            })?;
+        }
+        Ok(Resources {
+            cpus: wanted.cpus.unwrap_or(current.cpus),
+            memory: wanted.memory.unwrap_or(current.memory),
+            disk: wanted.disk.unwrap_or(current.disk),
+        })
+    }
+
+    pub(crate) async fn require_room(&self) -> Result<()> {
+        let directory = self.settings.data_directory.clone();
+        let (pool, host) =
+            self.with_pool(move |pool| Ok((pool.space()?, hibernal_disk::space(&directory)?))).await?;
+        let complaint = match (Size(pool.free), Size(host.free)) {
+            (_, free) if free < MIN_HOST_FREE => {
+                format!("the host's disk is full ({free} free); free some space")
+            }
+            (free, _) if free < MIN_POOL_FREE => {
+                format!("the pool is full ({free} free); remove sandboxes or add space")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::DiskFull, complaint))
+    }
+}
+
+pub(crate) fn check_page(limit: u32) -> Result<()> {
+    require((1..=MAX_PAGE).contains(&limit), || format!("limit must be from 1 to {MAX_PAGE}, not {limit}"))
+}
+
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let allowed = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
+    require(name.len() <= MAX_NAME, || format!("a name has at most {MAX_NAME} characters"))?;
+    require(
+        name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.chars().all(allowed),
+        || format!("the name {name:?} must start with a letter or digit, and hold only those and \"._-\""),
+    )?;
+    require(name.parse::<SandboxId>().is_err(), || {
+        format!("the name {name:?} would be taken for an id; add a hyphen")
+    })
+}
+
+pub(crate) fn check_metadata<'a>(
+    pairs: impl ExactSizeIterator<Item = (&'a String, &'a String)>,
+) -> Result<()> {
+    require(pairs.len() <= MAX_METADATA_PAIRS, || {
+        format!("metadata has at most {MAX_METADATA_PAIRS} pairs")
+    })?;
+    let mut bytes = 0;
+    for (key, value) in pairs {
+        require((1..=MAX_METADATA_KEY).contains(&key.len()), || {
+            format!("a metadata key has 1 to {MAX_METADATA_KEY} bytes")
+        })?;
+        require(!key.contains('\0') && !value.contains('\0'), || format!("metadata {key:?} holds a NUL"))?;
+        bytes += key.len() + value.len();
+    }
+    require(bytes <= MAX_METADATA_BYTES, || {
+        format!("metadata has at most {}", Size(MAX_METADATA_BYTES as u64))
+    })
+}
+
+/// Checks what will be handed to `exec`.
+pub(crate) fn check_exec(argv: &[String], env: &Env) -> Result<()> {
+    for name in env.keys() {
+        require(!name.is_empty() && !name.contains('='), || {
+            format!("{name:?} cannot be the name of a variable")
+        })?;
+    }
+    let texts = argv.iter().chain(env.iter().flat_map(|(name, value)| [name, value]));
+    require(texts.clone().all(|text| !text.contains('\0')), || "an argument or variable holds a NUL".into())?;
+    let lengths =
+        argv.iter().map(String::len).chain(env.iter().map(|(name, value)| name.len() + 1 + value.len()));
+    require(lengths.clone().all(|length| length <= MAX_EXEC_STRING), || {
+        "one argument or variable has at most 128 KiB; write it to a file instead".into()
+    })?;
+    // Each also costs a pointer and a terminator.
+    require(lengths.map(|length| length + 9).sum::<usize>() <= MAX_EXEC_BYTES, || {
+        format!("arguments and variables have at most {} together", Size(MAX_EXEC_BYTES as u64))
+    })
+}
+
+pub(crate) fn from_now(duration: Duration) -> Result<Timestamp> {
+    require(duration <= MAX_DURATION, || "a timeout or lifetime is at most 100 years".into())?;
+    Ok(Timestamp::now() + duration)
+}

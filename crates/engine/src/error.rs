@@ -1,0 +1,107 @@
+//! What can go wrong, in the kinds that an API has to tell apart.
+
+use std::fmt::Display;
+use std::io;
+
+use hibernal_protocol::{Failure, FailureKind};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    Invalid,
+    /// The sandbox does not exist, or no longer.
+    NoSandbox,
+    /// A template, a command or a file does not exist.
+    NotFound,
+    AlreadyExists,
+    /// The sandbox's state does not allow it.
+    Conflict,
+    /// The sandbox sleeps, and this call does not wake it.
+    Asleep,
+    /// The sandbox was paused, stopped or removed during the call.
+    Interrupted,
+    UnknownUser,
+    PortClosed,
+    DiskFull,
+    /// A limit on a count was reached.
+    Exhausted,
+    Unavailable,
+    Internal,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn no_sandbox(reference: impl Display) -> Self {
+        Self::new(ErrorKind::NoSandbox, format!("sandbox {:?} was not found", reference.to_string()))
+    }
+
+    /// For a failure of the connection to a guest.
+    pub(crate) fn guest(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::InvalidData => {
+                Self::new(ErrorKind::Internal, format!("the guest misbehaved: {error}"))
+            }
+            io::ErrorKind::UnexpectedEof => Self::new(
+                ErrorKind::Exhausted,
+                "the call's process was killed inside the sandbox, which may be out of memory",
+            ),
+            _ => Self::new(
+                ErrorKind::Interrupted,
+                "the sandbox was paused, stopped or removed during the call",
+            ),
+        }
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let full = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+        let full = full.map(io::Error::kind).any(|kind| kind == io::ErrorKind::StorageFull);
+        Self::new(if full { ErrorKind::DiskFull } else { ErrorKind::Internal }, format!("{error:#}"))
+    }
+}
+
+impl From<hibernal_catalog::Error> for Error {
+    fn from(error: hibernal_catalog::Error) -> Self {
+        match error {
+            hibernal_catalog::Error::NameTaken => {
+                Self::new(ErrorKind::AlreadyExists, "a sandbox has that name already")
+            }
+            hibernal_catalog::Error::DiskFull => {
+                Self::new(ErrorKind::DiskFull, "the host's disk is full; free some space")
+            }
+            hibernal_catalog::Error::Other(_) => Self::new(ErrorKind::Internal, error.to_string()),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure.kind {
+            FailureKind::Invalid => ErrorKind::Invalid,
+            FailureKind::NotFound => ErrorKind::NotFound,
+            FailureKind::AlreadyExists => ErrorKind::AlreadyExists,
+            FailureKind::UnknownUser => ErrorKind::UnknownUser,
+            FailureKind::DiskFull => ErrorKind::DiskFull,
+            FailureKind::Exhausted => ErrorKind::Exhausted,
+            FailureKind::PortClosed => ErrorKind::PortClosed,
+            FailureKind::Internal => ErrorKind::Internal,
+        };
+        Self::new(kind, failure.message)
+    }
+}

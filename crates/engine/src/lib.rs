@@ -1,0 +1,169 @@
+//! The rules of Hibernal: lifecycle, policies, commands and events. It knows no HTTP and makes no mounts.
+
+mod admission;
+mod boot;
+mod crash;
+mod create;
+mod data_directory;
+pub mod doctor;
+mod error;
+mod guest;
+mod janitor;
+mod keys;
+mod metrics;
+mod registry;
+mod sandbox;
+mod schedule;
+mod settings;
+mod spares;
+mod startup;
+mod templates;
+
+use std::sync::Arc;
+
+use hibernal_catalog::Catalog;
+pub use hibernal_catalog::{Cursor, Filter, model};
+use hibernal_disk::Pool;
+use hibernal_net::Network;
+pub use hibernal_protocol as protocol;
+use hibernal_runtime::Runtime;
+pub use hibernal_runtime::container::run_if_helper;
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::admission::{MAX_PAGE, WantedResources};
+pub use self::create::NewSandbox;
+pub use self::data_directory::ADMIN_KEY_FILE;
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::keys::{Caller, Token};
+pub use self::metrics::Sample;
+use self::model::{NodeId, Size, StateKind};
+pub use self::sandbox::*;
+pub use self::settings::{Settings, parse_duration};
+pub use self::templates::BASE_TEMPLATE;
+
+#[derive(Debug)]
+pub struct Engine {
+    settings: Settings,
+    node: NodeId,
+    started_at: Timestamp,
+    host: admission::Host,
+    keys: keys::Keys,
+    catalog: Catalog,
+    pool: Arc<Pool>,
+    runtime: Box<dyn Runtime>,
+    network: Network,
+    registry: registry::Registry,
+    spares: spares::Spares,
+    schedule: schedule::Schedule,
+    janitor: janitor::Janitor,
+    /// Held for reading from when a template is looked up until a record or a spare refers to it.
+    template_use: tokio::sync::RwLock<()>,
+    /// Work that a shutdown waits for.
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+    _lock: data_directory::Lock,
+}
+
+#[derive(Debug)]
+pub struct Page {
+    pub sandboxes: Vec<model::Sandbox>,
+    pub next: Option<Cursor>,
+}
+
+#[derive(Debug)]
+pub struct Status {
+    pub node: NodeId,
+    pub started_at: Timestamp,
+    pub cpus: u32,
+    pub memory: Size,
+    pub pool: String,
+    pub pool_size: Size,
+    pub pool_free: Size,
+    pub sandboxes: Vec<(String, i64)>,
+    pub spares: usize,
+}
+
+impl Engine {
+    /// Finds a sandbox by id or name. It may be removed or purged.
+    pub async fn sandbox(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Sandbox> {
+        let id = match reference.parse() {
+            Ok(id) => Some(id),
+            Err(_) => self.catalog.sandbox_named(&caller.team, reference).await?,
+        };
+        let id = id.ok_or_else(|| Error::no_sandbox(reference))?;
+        let found = self.sandbox_of_any_team(&id).await?;
+        if found.record().team == caller.team { Ok(found) } else { Err(Error::no_sandbox(reference)) }
+    }
+
+    /// For requests that carry a sandbox's own token instead of a key, which the caller then has to check.
+    pub async fn sandbox_of_any_team(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
+        let cell = self.registry.load(id, &self.catalog).await?;
+        Ok(Sandbox::new(self, cell.ok_or_else(|| Error::no_sandbox(id))?))
+    }
+
+    /// Finds the sandbox whose access token `matches`, for a signed URL that names none.
+    pub async fn sandbox_by_token(
+        self: &Arc<Self>,
+        matches: impl Fn(&str) -> bool,
+    ) -> Result<Option<Sandbox>> {
+        let has_token = |record: &model::Sandbox| matches(&self.keys.token(record, Token::Access));
+        if let Some(cell) = self.registry.cells().into_iter().find(|cell| has_token(&cell.record())) {
+            return Ok(Some(Sandbox::new(self, cell)));
+        }
+        match self.catalog.sandboxes_in(&self.node, StateKind::Stopped).await?.into_iter().find(has_token) {
+            Some(record) => self.sandbox_of_any_team(&record.id).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page> {
+        admission::check_page(limit)?;
+        admission::check_metadata(filter.metadata.iter().map(|(key, value)| (key, value)))?;
+        let mut sandboxes = self.catalog.sandboxes(&caller.team, filter, limit + 1).await?;
+        let more = sandboxes.len() > limit as usize;
+        sandboxes.truncate(limit as usize);
+        Ok(Page { next: sandboxes.last().filter(|_| more).map(Cursor::after), sandboxes })
+    }
+
+    pub async fn status(&self, caller: &Caller) -> Result<Status> {
+        let space = self.with_pool(Pool::space).await?;
+        Ok(Status {
+            node: self.node.clone(),
+            started_at: self.started_at,
+            cpus: self.host.cpus,
+            memory: self.host.memory,
+            pool: self.pool.description(),
+            pool_size: Size(space.total),
+            pool_free: Size(space.free),
+            sandboxes: self.catalog.count_by_state(&caller.team).await?,
+            spares: self.spares.count(),
+        })
+    }
+
+    pub fn authenticate(&self, key: &str) -> Option<Caller> {
+        self.keys.authenticate(key)
+    }
+
+    async fn with_pool<T: Send + 'static>(
+        &self,
+        action: impl FnOnce(&Pool) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let pool = self.pool.clone();
+        Ok(tokio::task::spawn_blocking(move || action(&pool)).await.map_err(anyhow::Error::from)??)
+    }
+
+    /// Runs `work` to its end even if the caller hangs up or the server is told to stop.
+    async fn finish<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        // Taken before the check, so that a shutdown cannot slip in between the two.
+        let _guard = self.tasks.token();
+        if self.stopping.is_cancelled() {
+            return Err(Error::new(ErrorKind::Unavailable, "the server is shutting down; try again"));
+        }
+        self.tasks.spawn(work).await.map_err(anyhow::Error::from)?
+    }
+}

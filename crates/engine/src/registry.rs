@@ -1,0 +1,104 @@
+//! The sandboxes that are in memory: those with processes, and those that a request is using.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use hibernal_catalog::Catalog;
+use hibernal_runtime::Instance;
+use parking_lot::Mutex;
+
+use crate::Result;
+use crate::guest::Guest;
+use crate::metrics::History;
+use crate::model::{Sandbox, SandboxId};
+
+type Cells = Mutex<HashMap<SandboxId, Weak<Cell>>>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Registry {
+    cells: Arc<Cells>,
+    /// A record changes only through its cell, so one read under this lock cannot be stale.
+    loading: tokio::sync::Mutex<()>,
+}
+
+/// The one place in memory for a sandbox. Only the holder of `turn` changes it.
+#[derive(Debug)]
+pub(crate) struct Cell {
+    pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
+    record: Mutex<Arc<Sandbox>>,
+    live: Mutex<Option<Arc<Live>>>,
+    cells: Arc<Cells>,
+}
+
+/// What exists from a boot until the next stop.
+#[derive(Debug)]
+pub(crate) struct Live {
+    pub(crate) instance: Arc<dyn Instance>,
+    /// Absent while frozen.
+    pub(crate) guest: Mutex<Option<Guest>>,
+    /// The revision of the guest's journal up to which commands are in the catalog.
+    pub(crate) recorded: AtomicU64,
+    pub(crate) history: Mutex<History>,
+}
+
+impl Registry {
+    pub(crate) async fn load(&self, id: &SandboxId, catalog: &Catalog) -> Result<Option<Arc<Cell>>> {
+        let find = || self.cells.lock().get(id).and_then(Weak::upgrade);
+        if let Some(cell) = find() {
+            return Ok(Some(cell));
+        }
+        let _alone = self.loading.lock().await;
+        match find() {
+            Some(cell) => Ok(Some(cell)),
+            None => Ok(catalog.sandbox(id).await?.map(|record| self.insert(Arc::new(record)))),
+        }
+    }
+
+    /// For a sandbox that nobody else can be loading.
+    pub(crate) fn insert(&self, record: Arc<Sandbox>) -> Arc<Cell> {
+        let id = record.id.clone();
+        let cell = Cell {
+            turn: Arc::default(),
+            record: Mutex::new(record),
+            live: Mutex::default(),
+            cells: self.cells.clone(),
+        };
+        let cell = Arc::new(cell);
+        self.cells.lock().insert(id, Arc::downgrade(&cell));
+        cell
+    }
+
+    pub(crate) fn cells(&self) -> Vec<Arc<Cell>> {
+        self.cells.lock().values().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Cell {
+    pub(crate) fn record(&self) -> Arc<Sandbox> {
+        self.record.lock().clone()
+    }
+
+    pub(crate) fn set_record(&self, record: Arc<Sandbox>) {
+        *self.record.lock() = record;
+    }
+
+    pub(crate) fn live(&self) -> Option<Arc<Live>> {
+        self.live.lock().clone()
+    }
+
+    pub(crate) fn set_live(&self, live: Option<Arc<Live>>) {
+        *self.live.lock() = live;
+    }
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        let id = &self.record.get_mut().id;
+        let mut cells = self.cells.lock();
+        // The sandbox may have been loaded again already.
+        if cells.get(id).is_some_and(|cell| cell.strong_count() == 0) {
+            cells.remove(id);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A sandbox's files. The guest does the work; the host never resolves a path inside a sandbox.
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use hibernal_protocol::frame::Frame;
+use hibernal_protocol::{Entry, FileEvent, FileOp, FileRequest, Reply, Request, WriteOptions};
+
+use super::Sandbox;
+use crate::admission::require;
+use crate::guest::Call;
+use crate::model::CommandId;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_PATH: usize = 4095;
+const MAX_ENTRIES: usize = 100_000;
+const MAX_LISTING_BYTES: usize = 32 << 20;
+const MAX_FILE_METADATA: usize = 4096;
+
+/// The files of a sandbox, as one user.
+#[derive(Debug, Clone)]
+pub struct Files {
+    sandbox: Sandbox,
+    user: Option<String>,
+}
+
+pub type Download = BoxStream<'static, Result<Bytes>>;
+
+#[derive(Debug, Clone, Copy)]
+pub struct WatchOptions {
+    pub recursive: bool,
+    pub entries: bool,
+}
+
+impl Sandbox {
+    pub fn files(&self, user: Option<String>) -> Files {
+        Files { sandbox: self.clone(), user }
+    }
+}
+
+fn check_path(path: &str) -> Result<()> {
+    require(path.len() <= MAX_PATH && !path.contains('\0'), || {
+        format!("a path has at most {MAX_PATH} bytes, and no NUL")
+    })
+}
+
+impl Files {
+    fn request(&self, path: &str, op: FileOp) -> Result<FileRequest> {
+        check_path(path).map(|()| FileRequest { user: self.user.clone(), path: path.into(), op })
+    }
+
+    async fn begin(&self, path: &str, op: FileOp) -> Result<Call> {
+        let request = Request::File(self.request(path, op)?);
+        self.sandbox.guest().await?.begin(&request).await
+    }
+
+    pub async fn stat(&self, path: &str) -> Result<Entry> {
+        self.begin(path, FileOp::Stat).await?.reply().await
+    }
+
+    /// Makes missing parents too.
+    pub async fn make_directory(&self, path: &str) -> Result<Entry> {
+        self.begin(path, FileOp::MakeDir).await?.reply().await
+    }
+
+    pub async fn rename(&self, from: &str, to: &str) -> Result<Entry> {
+        check_path(to)?;
+        self.begin(from, FileOp::Move { to: to.into() }).await?.reply().await
+    }
+
+    /// Removes a directory with all in it. A missing path is no error.
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        // An empty path means the home directory, which nobody should lose to an unset variable.
+        require(!path.is_empty(), || "the path to remove is empty".into())?;
+        self.begin(path, FileOp::Remove).await?.reply().await
+    }
+
+    pub async fn list(&self, path: &str, depth: u32) -> Result<Vec<Entry>> {
+        let mut found =
+            std::pin::pin!(self.begin(path, FileOp::List { depth: depth.max(1) }).await?.replies::<Entry>());
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        while let Some(entry) = found.try_next().await? {
+            let texts =
+                [&entry.name, &entry.path, &entry.owner, &entry.group].into_iter().chain(&entry.link_target);
+            bytes += texts
+                .chain(entry.metadata.iter().flat_map(|(key, value)| [key, value]))
+                .map(String::len)
+                .sum::<usize>();
+            if entries.len() == MAX_ENTRIES || bytes > MAX_LISTING_BYTES {
+                let message =
+                    format!("a listing has at most {MAX_ENTRIES} entries and 32 MiB; ask for less depth");
+                return Err(Error::new(ErrorKind::Invalid, message));
+            }
+            entries.push(entry);
+        }
+        Ok(entries)
+    }
+
+    /// Reads to the end of the file, whatever size it claims, or for `length` bytes.
+    pub async fn read(&self, path: &str, offset: u64, length: Option<u64>) -> Result<(Entry, Download)> {
+        download(self.begin(path, FileOp::Read { offset, length }).await?).await
+    }
+
+    /// A tar of a file or directory, whose top entry is called `name`.
+    pub async fn pack(&self, path: &str, name: &str) -> Result<Download> {
+        check_path(name)?;
+        Ok(download(self.begin(path, FileOp::Pack { name: name.into() }).await?).await?.1)
+    }
+
+    pub async fn write(
+        &self,
+        path: &str,
+        options: WriteOptions,
+        data: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<Entry> {
+        let bytes: usize = options.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
+        require(bytes <= MAX_FILE_METADATA, || {
+            format!("a file's metadata has at most {MAX_FILE_METADATA} bytes")
+        })?;
+        require(options.metadata.keys().all(|key| key.len() <= 246), || {
+            "a metadata key has at most 246 bytes".into()
+        })?;
+        self.begin(path, FileOp::Write(options)).await?.upload(data).await
+    }
+
+    pub async fn unpack(&self, directory: &str, archive: impl Stream<Item = Result<Bytes>>) -> Result<Entry> {
+        self.begin(directory, FileOp::Unpack).await?.upload(archive).await
+    }
+
+    /// Returns once the watch is armed. It ends when the stream is dropped.
+    pub async fn watch(
+        &self,
+        path: &str,
+        options: WatchOptions,
+    ) -> Result<BoxStream<'static, Result<FileEvent>>> {
+        let mut call = self.begin(path, watch_op(options, false)).await?;
+        call.reply::<()>().await?;
+        let batches = stream::try_unfold(call, |mut call| async {
+            let events = call.reply::<Vec<FileEvent>>().await?;
+            Result::Ok(Some((stream::iter(events).map(Ok), call)))
+        });
+        Ok(batches.try_flatten().boxed())
+    }
+
+    /// Starts a watch that lasts through pauses and server restarts, and returns its id.
+    pub async fn create_watcher(&self, path: &str, options: WatchOptions) -> Result<String> {
+        let (id, watch) = (CommandId::random().to_string(), self.request(path, watch_op(options, true))?);
+        self.sandbox.guest().await?.call::<()>(&Request::CreateWatcher { id: id.clone(), watch }).await?;
+        Ok(id)
+    }
+
+    pub async fn drain_watcher(&self, id: String) -> Result<Vec<FileEvent>> {
+        self.sandbox.guest().await?.call(&Request::DrainWatcher { id }).await
+    }
+
+    pub async fn remove_watcher(&self, id: String) -> Result<()> {
+        self.sandbox.guest().await?.call(&Request::RemoveWatcher { id }).await
+    }
+}
+
+fn watch_op(WatchOptions { recursive, entries }: WatchOptions, polled: bool) -> FileOp {
+    FileOp::Watch { recursive, entries, polled }
+}
+
+async fn download(mut call: Call) -> Result<(Entry, Download)> {
+    let entry = call.reply().await?;
+    let data = stream::try_unfold(call, |mut call| async {
+        match call.frame::<Reply<()>>().await? {
+            Frame::Data(_, data) => Ok(Some((data, call))),
+            Frame::Message(end) => Ok(end.map(|()| None)?),
+        }
+    });
+    Ok((entry, data.boxed()))
+}

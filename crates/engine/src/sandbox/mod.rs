@@ -1,0 +1,110 @@
+//! A handle on one sandbox, through which the APIs do everything to it.
+
+mod commands;
+mod files;
+mod journal;
+mod lifecycle;
+mod ports;
+mod turn;
+
+use std::sync::Arc;
+
+use hibernal_protocol::Env;
+
+pub use self::commands::{Attachment, NewCommand, Output};
+pub use self::files::{Download, Files, WatchOptions};
+pub use self::lifecycle::Resume;
+pub use crate::guest::Call as Tunnel;
+use crate::guest::Guest;
+use crate::model::{self, Event, SandboxId, Size, State};
+use crate::registry::Cell;
+use crate::{Engine, Error, Result, Sample, Token, admission};
+
+#[derive(Debug, Clone)]
+pub struct Sandbox {
+    engine: Arc<Engine>,
+    cell: Arc<Cell>,
+}
+
+impl Sandbox {
+    pub(crate) fn new(engine: &Arc<Engine>, cell: Arc<Cell>) -> Self {
+        Self { engine: engine.clone(), cell }
+    }
+
+    pub fn record(&self) -> Arc<model::Sandbox> {
+        self.cell.record()
+    }
+
+    pub fn id(&self) -> SandboxId {
+        self.record().id.clone()
+    }
+
+    /// Fails for a sandbox that was removed.
+    pub fn present(self) -> Result<Self> {
+        self.present_record().map(|_| self)
+    }
+
+    fn present_record(&self) -> Result<Arc<model::Sandbox>> {
+        let record = self.record();
+        let fate = match record.state {
+            State::Removed { .. } => "it was removed, and \"hibernal undelete\" can still bring it back",
+            State::Purged { .. } => "it was purged",
+            _ => return Ok(record),
+        };
+        let error = Error::no_sandbox(&record.id);
+        Err(Error { message: format!("{error}: {fate}"), ..error })
+    }
+
+    pub fn token(&self, token: Token) -> String {
+        self.engine.keys.token(&self.record(), token)
+    }
+
+    pub fn has_token(&self, token: Token, presented: &[u8]) -> bool {
+        constant_time_eq::constant_time_eq(self.token(token).as_bytes(), presented)
+    }
+
+    /// The variables that every command gets.
+    pub fn env(&self) -> Result<Env> {
+        let record = self.record();
+        let given = self.engine.keys.unseal(&record.id, &record.sealed_env)?;
+        // Programs written for E2B look for its names, whichever API made the sandbox.
+        let own = [
+            ("HIBERNAL_SANDBOX_ID", record.id.as_str()),
+            ("E2B_SANDBOX", "true"),
+            ("E2B_SANDBOX_ID", record.id.as_str()),
+            ("E2B_TEMPLATE_ID", &record.template_name),
+        ];
+        Ok(own.into_iter().map(|(name, value)| (name.into(), value.into())).chain(given).collect())
+    }
+
+    /// Events after the sequence number `after`, with their own.
+    pub async fn events(&self, after: u32, limit: u32) -> Result<Vec<(u32, Event)>> {
+        admission::check_page(limit)?;
+        Ok(self.engine.catalog.events(&self.id(), after, limit).await?)
+    }
+
+    pub fn metrics(&self) -> Vec<Sample> {
+        self.cell.live().map(|live| live.history.lock().samples.iter().copied().collect()).unwrap_or_default()
+    }
+
+    pub async fn disk_used(&self) -> Result<Size> {
+        let record = self.record();
+        match record.state {
+            State::Purged { .. } => Ok(Size(0)),
+            _ => self.engine.with_pool(move |pool| pool.usage(record.disk.0)).await.map(Size),
+        }
+    }
+
+    fn connected_guest(&self) -> Option<Guest> {
+        let guest = self.cell.live()?.guest.lock().clone()?;
+        (self.record().state == State::Running && guest.is_connected()).then_some(guest)
+    }
+
+    /// Waits out a change of state, and wakes the sandbox if its settings say so.
+    async fn guest(&self) -> Result<Guest> {
+        match self.connected_guest() {
+            Some(guest) => Ok(guest),
+            None => self.transition(|turn| async move { turn.wake_for_access().await }).await,
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Reaching a sandbox's ports. The guest dials them, so a server bound to localhost works.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use hibernal_protocol::Request;
+
+use super::{Sandbox, Tunnel};
+use crate::admission::require;
+use crate::model::PublicPorts;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_PUBLIC_PORTS: usize = 256;
+
+impl Sandbox {
+    pub fn is_public(&self, port: u16) -> bool {
+        match &self.record().network.public_ports {
+            PublicPorts::All => true,
+            PublicPorts::Only(ports) => ports.contains(&port),
+        }
+    }
+
+    pub async fn set_public(&self, port: u16, public: bool) -> Result<()> {
+        require(port > 0, || "there is no port 0".into())?;
+        self.transition(move |turn| async move {
+            let mut record = turn.draft()?;
+            match (&mut record.network.public_ports, public) {
+                (PublicPorts::All, true) => return Ok(()),
+                (PublicPorts::All, false) => {
+                    return Err(Error::new(
+                        ErrorKind::Conflict,
+                        "this sandbox was made with all of its ports public",
+                    ));
+                }
+                (PublicPorts::Only(ports), true) => {
+                    ports.insert(port);
+                    require(ports.len() <= MAX_PUBLIC_PORTS, || {
+                        format!("at most {MAX_PUBLIC_PORTS} ports can be public")
+                    })?;
+                }
+                (PublicPorts::Only(ports), false) => drop(ports.remove(&port)),
+            }
+            turn.save(record, Vec::new()).await
+        })
+        .await
+    }
+
+    /// The Host header that the port's server should see instead of the caller's.
+    pub fn host_header(&self, port: u16) -> Option<String> {
+        self.record().network.host_header.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()))
+    }
+
+    pub async fn dial(&self, port: u16) -> Result<Tunnel> {
+        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        let loopback = loopback.into_iter().filter(|_| self.record().network.loopback_ports);
+        let addresses = loopback.chain([hibernal_net::SANDBOX.into()]).collect();
+        let mut call = self.guest().await?.begin(&Request::Dial { addresses, port }).await?;
+        call.reply::<()>().await.map(|()| call)
+    }
+}

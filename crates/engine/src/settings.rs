@@ -1,0 +1,43 @@
+//! What an operator decides.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::model::{Resources, Size};
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub data_directory: PathBuf,
+    /// Replaces the admin key. Without it the server keeps the one it has, or makes one.
+    pub admin_key: Option<String>,
+    /// What a sandbox gets unless it asks, cut down to what the host has.
+    pub default_resources: Resources,
+    pub pids: u32,
+    /// How many booted sandboxes wait for each recently used kind.
+    pub spares: usize,
+    pub undelete_period: Duration,
+    pub pool_device: Option<PathBuf>,
+    pub pool_max: Option<Size>,
+    pub host_reserve: Size,
+}
+
+impl Settings {
+    pub fn new(data_directory: PathBuf) -> Self {
+        Self {
+            data_directory,
+            admin_key: None,
+            default_resources: Resources { cpus: 2, memory: Size::gib(1), disk: Size::gib(10) },
+            pids: 4096,
+            spares: 4,
+            undelete_period: Duration::from_hours(24),
+            pool_device: None,
+            pool_max: None,
+            host_reserve: Size::gib(1),
+        }
+    }
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text.trim())
+        .map_err(|_| format!("{text:?} is not a duration with a unit, such as 90s, 10min or 1.5h"))
+}

@@ -1,0 +1,109 @@
+//! Sandboxes that are booted before anyone asks, so that a create only has to write a record.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::boot::{Shape, Unclaimed};
+use crate::model::{Resources, TeamId};
+use crate::{BASE_TEMPLATE, Engine, Result};
+
+/// Spares are kept for this many of the most recently used shapes.
+const SHAPES: usize = 4;
+/// Booting a replacement waits this long, leaving the CPUs and the disk to the new sandbox's first command.
+const COURTESY: Duration = Duration::from_millis(25);
+
+#[derive(Debug, Default)]
+pub(crate) struct Spares {
+    /// The most recently used first.
+    shelves: Mutex<VecDeque<(Shape, Vec<Unclaimed>)>>,
+    wanted: Notify,
+}
+
+impl Spares {
+    pub(crate) fn count(&self) -> usize {
+        self.shelves.lock().iter().map(|(_, spares)| spares.len()).sum()
+    }
+
+    /// Also notes that the shape is in demand.
+    pub(crate) fn take(&self, shape: Shape) -> Option<Unclaimed> {
+        self.want(shape);
+        self.shelves.lock().iter_mut().find(|(kept, _)| *kept == shape)?.1.pop()
+    }
+
+    fn want(&self, shape: Shape) {
+        let mut shelves = self.shelves.lock();
+        let shelf =
+            shelves.iter().position(|(kept, _)| *kept == shape).and_then(|index| shelves.remove(index));
+        shelves.push_front(shelf.unwrap_or((shape, Vec::new())));
+        self.wanted.notify_one();
+    }
+}
+
+impl Engine {
+    /// Readies spares for what a create gets by default.
+    pub(crate) async fn prime_spares(&self) -> Result<()> {
+        let _in_use = self.template_use.read().await;
+        if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE).await? {
+            self.spares.want(Shape {
+                template: base.id,
+                memory: self.default_resources().memory,
+                outbound: true,
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn discard_spares(&self, unwanted: impl Fn(&Shape) -> bool) {
+        let mut discarded = Vec::new();
+        self.spares.shelves.lock().retain_mut(|(shape, spares)| {
+            if unwanted(shape) {
+                discarded.append(spares);
+            }
+            !unwanted(shape)
+        });
+        futures_util::future::join_all(discarded.into_iter().map(|spare| self.discard(spare))).await;
+    }
+
+    /// False when every shelf is full.
+    async fn add_spare(&self) -> Result<bool> {
+        let _in_use = self.template_use.read().await;
+        let stale: Vec<_> = self.spares.shelves.lock().iter().skip(SHAPES).map(|(shape, _)| *shape).collect();
+        self.discard_spares(|shape| stale.contains(shape)).await;
+
+        let is_short = |(_, spares): &&(Shape, Vec<Unclaimed>)| spares.len() < self.settings.spares;
+        let Some(shape) = self.spares.shelves.lock().iter().find(is_short).map(|(shape, _)| *shape) else {
+            return Ok(false);
+        };
+        self.require_room().await?;
+        let spare =
+            self.prepare(shape, Resources { memory: shape.memory, ..self.default_resources() }).await?;
+        // Only this task and the holder of `template_use` remove a shelf, so it is still there.
+        let mut shelves = self.spares.shelves.lock();
+        shelves
+            .iter_mut()
+            .filter(|(kept, _)| *kept == shape)
+            .zip([spare])
+            .for_each(|((_, spares), spare)| spares.push(spare));
+        Ok(true)
+    }
+}
+
+pub(crate) async fn run(engine: Arc<Engine>) {
+    if let Err(error) = engine.prime_spares().await {
+        tracing::warn!("cannot look up the base template: {error}");
+    }
+    while engine.stopping.run_until_cancelled(engine.spares.wanted.notified()).await.is_some() {
+        tokio::time::sleep(COURTESY).await;
+        while !engine.stopping.is_cancelled() {
+            let added =
+                engine.add_spare().await.inspect_err(|error| tracing::warn!("cannot boot a spare: {error}"));
+            if !added.unwrap_or(false) {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Starting the engine on whatever an earlier server left, and stopping it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use hibernal_catalog::{Catalog, Change};
+use hibernal_disk::{Pool, PoolConfig};
+use hibernal_net::Network;
+use hibernal_runtime::container::Containers;
+use jiff::Timestamp;
+use rustix::process::{Resource, Rlimit};
+
+use crate::admission::Host;
+use crate::data_directory::DataDirectory;
+use crate::keys::Keys;
+use crate::model::{Reason, Size, StateKind};
+use crate::{Engine, Sandbox, Settings, WantedResources, doctor, janitor, metrics, schedule, spares};
+
+impl Engine {
+    /// It blocks at times, which does no harm while nothing is being served.
+    pub async fn open(mut settings: Settings) -> Result<Arc<Self>> {
+        require_fit_machine()?;
+        raise_open_file_limit()?;
+        let directory = DataDirectory::open(&settings.data_directory).with_context(|| {
+            format!("cannot use the data directory {}", settings.data_directory.display())
+        })?;
+        settings.data_directory = directory.path.clone();
+        let catalog = Catalog::open(&directory.path).await?;
+        let keys = Keys::open(&directory.path, settings.admin_key.take().as_deref(), &catalog).await?;
+        let pool_config = PoolConfig {
+            device: settings.pool_device.clone(),
+            max_bytes: settings.pool_max.map(|size| size.0),
+            host_reserve: settings.host_reserve.0,
+        };
+        let pool = Arc::new(Pool::open(&directory.path, &pool_config)?);
+        let runtime = Containers::open(&directory.owner, &directory.path.join("guests"))?;
+        let network = Network::open(&directory.owner, &directory.path.join("run")).await?;
+        let system = rustix::system::sysinfo();
+        let engine = Arc::new(Self {
+            host: Host {
+                cpus: runtime.cpu_count(),
+                memory: Size(system.totalram * u64::from(system.mem_unit)),
+            },
+            settings,
+            node: directory.node,
+            started_at: Timestamp::now(),
+            keys,
+            catalog,
+            pool,
+            runtime: Box::new(runtime),
+            network,
+            registry: Default::default(),
+            spares: Default::default(),
+            schedule: Default::default(),
+            janitor: Default::default(),
+            template_use: Default::default(),
+            tasks: Default::default(),
+            stopping: Default::default(),
+            _lock: directory.lock,
+        });
+        engine.reconcile().await.context("cannot take over the sandboxes")?;
+        if let Err(error) = engine.check_defaults().await {
+            engine.shutdown().await?;
+            bail!("the default size of a sandbox is unfit: {error}");
+        }
+        engine.tasks.spawn(schedule::run(engine.clone()));
+        engine.tasks.spawn(janitor::run(engine.clone()));
+        engine.tasks.spawn(metrics::run(engine.clone()));
+        engine.tasks.spawn(spares::run(engine.clone()));
+        Ok(engine)
+    }
+
+    async fn check_defaults(&self) -> crate::Result<()> {
+        let defaults = self.default_resources();
+        let wanted = WantedResources { cpus: Some(defaults.cpus), memory: Some(defaults.memory), disk: None };
+        self.grant(wanted, defaults).await.map(drop)
+    }
+
+    /// Makes the kernel agree with the catalog, and the catalog with what the kernel has lost.
+    async fn reconcile(self: &Arc<Self>) -> Result<()> {
+        let boot_id = tokio::fs::read_to_string("/proc/sys/kernel/random/boot_id").await?.trim().to_owned();
+        let rebooted = self.catalog.boot_id(&self.node).await?.as_ref() != Some(&boot_id);
+        let loss = if rebooted { Reason::HostRebooted } else { Reason::GuestDied };
+
+        let mut instances: HashMap<_, _> = self.runtime.adopt().await?.into_iter().collect();
+        let mut adoptions = tokio::task::JoinSet::new();
+        for state in [StateKind::Running, StateKind::Frozen] {
+            for record in self.catalog.sandboxes_in(&self.node, state).await? {
+                let instance = instances.remove(record.id.as_str());
+                let sandbox = Sandbox::new(self, self.registry.insert(Arc::new(record)));
+                adoptions.spawn(async move {
+                    // One sandbox's trouble must not keep the server from all the others.
+                    if let Err(error) = sandbox.adopt(instance, loss).await {
+                        tracing::error!(sandbox = %sandbox.id(), "cannot adopt the sandbox: {error}");
+                    }
+                });
+            }
+        }
+        adoptions.join_all().await;
+        // What is left are spares, and sandboxes that were being started, stopped or removed.
+        futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
+        for id in self.catalog.disposable_subvolumes(&self.node).await? {
+            self.janitor.dispose(id);
+        }
+        Ok(self.catalog.commit(vec![Change::NodeBooted { node: self.node.clone(), boot_id }]).await?)
+    }
+
+    /// Finishes the work in hand and leaves sandboxes running. If none has processes, it also gives back
+    /// everything that the server holds in the kernel.
+    pub async fn shutdown(&self) -> Result<()> {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.discard_spares(|_| true).await;
+        self.delete_disposed().await?;
+        self.catalog.flush().await?;
+        if self.registry.cells().iter().all(|cell| cell.live().is_none()) {
+            self.runtime.release().await?;
+            self.network.release().await?;
+            self.with_pool(Pool::release).await?;
+        }
+        Ok(())
+    }
+}
+
+fn require_fit_machine() -> Result<()> {
+    let problems = doctor::checks().into_iter().filter_map(|check| Some((check.name, check.result.err()?)));
+    let problems: String = problems.map(|(name, problem)| format!("\n  {name}: {problem}")).collect();
+    if !problems.is_empty() {
+        bail!("this machine cannot run sandboxes yet:{problems}");
+    }
+    Ok(())
+}
+
+/// Each sandbox and each connection takes descriptors. Sandboxes inherit the limit too.
+fn raise_open_file_limit() -> Result<()> {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let current = maximum.map(|maximum| maximum.min(1 << 20));
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum })?)
+}

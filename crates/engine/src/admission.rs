@@ -5,12 +5,13 @@ use std::time::Duration;
 use hibernal_protocol::Env;
 use jiff::Timestamp;
 
-use crate::model::{Resources, SandboxId, Size};
+use crate::model::{PublicPorts, Resources, SandboxId, Size};
 use crate::{Engine, Error, ErrorKind, Result};
 
 pub const MAX_PAGE: u32 = 1000;
 const MIN_MEMORY: Size = Size::mib(32);
 const MIN_DISK: Size = Size::mib(16);
+const MAX_PUBLIC_PORTS: usize = 256;
 const MAX_NAME: usize = 63;
 const MAX_METADATA_PAIRS: usize = 128;
 const MAX_METADATA_KEY: usize = 256;
@@ -144,6 +145,12 @@ pub(crate) fn check_exec(argv: &[String], env: &Env) -> Result<()> {
     require(lengths.map(|length| length + 9).sum::<usize>() <= MAX_EXEC_BYTES, || {
         format!("arguments and variables have at most {} together", Size(MAX_EXEC_BYTES as u64))
     })
+}
+
+pub(crate) fn check_ports(public: &PublicPorts) -> Result<()> {
+    let PublicPorts::Only(ports) = public else { return Ok(()) };
+    require(!ports.contains(&0), || "there is no port 0".into())?;
+    require(ports.len() <= MAX_PUBLIC_PORTS, || format!("at most {MAX_PUBLIC_PORTS} ports can be public"))
 }
 
 pub(crate) fn from_now(duration: Duration) -> Result<Timestamp> {

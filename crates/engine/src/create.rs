@@ -13,7 +13,7 @@ use crate::model::{
     self, Deadline, DeadlineAction, Event, EventKind, Metadata, NetworkSettings, Reason, Resources, State,
     Template, Wake,
 };
-use crate::{Caller, Engine, Result, Sandbox, WantedResources, crash};
+use crate::{Caller, Engine, Error, Result, Sandbox, WantedResources, crash, parse_duration};
 
 /// Each API fills this in from its own defaults.
 #[derive(Debug)]
@@ -32,10 +32,26 @@ pub struct NewSandbox {
 }
 
 impl NewSandbox {
+    /// Metadata is how an SDK that knows nothing of Hibernal asks for what its own API lacks.
+    fn with_settings_from_metadata(mut self) -> Result<Self> {
+        for (key, value) in &self.metadata {
+            let Some(setting) = key.strip_prefix("hibernal.") else { continue };
+            let unfit = |problem| Error::invalid(format!("metadata {key:?}: {problem}"));
+            match setting {
+                "name" => self.name = Some(value.clone()),
+                "disk" => self.resources.disk = Some(value.parse().map_err(unfit)?),
+                "lifetime" => self.lifetime = Some(parse_duration(value).map_err(unfit)?),
+                _ => return Err(unfit("no such setting; there are name, disk and lifetime".into())),
+            }
+        }
+        Ok(self)
+    }
+
     fn check(&self) -> Result<()> {
         self.name.as_deref().map(admission::check_name).transpose()?;
         admission::check_metadata(self.metadata.iter())?;
         admission::check_exec(&[], &self.env)?;
+        admission::check_ports(&self.network.public_ports)?;
         for span in self.timeout.into_iter().chain(self.lifetime) {
             require(!span.is_zero(), || "a timeout or lifetime must be above zero".into())?;
             from_now(span)?;
@@ -47,6 +63,7 @@ impl NewSandbox {
 
 impl Engine {
     pub async fn create(self: &Arc<Self>, caller: &Caller, new: NewSandbox) -> Result<Sandbox> {
+        let new = new.with_settings_from_metadata()?;
         new.check()?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {

@@ -46,8 +46,10 @@ impl DataDirectory {
         let node = read_or_create(&path.join("node"), || NodeId::random().to_string())?;
         let node: NodeId = node.parse().context("its file \"node\" is damaged")?;
         let place = path.metadata()?;
-        let owner =
+        let owner: String =
             blake3::hash(format!("{node} {} {}", place.dev(), place.ino()).as_bytes()).to_hex()[..8].into();
+        // For an operator who meets the name in the kernel. A full disk must not keep the server from starting.
+        drop(fs::write(path.join("run/owner"), format!("{owner}\n")));
         Ok(Self { path, lock: Lock { _file: lock }, node, owner })
     }
 }

@@ -59,7 +59,7 @@ impl Engine {
     /// Purges the sandbox that was removed longest ago, if there is one.
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
         if let Some(oldest) = self.catalog.sandboxes_in(&self.node, StateKind::Removed).await?.first() {
-            self.sandbox_of_any_team(&oldest.id).await?.purge_if_removed(Reason::PoolFull).await?;
+            self.load(&oldest.id).await?.purge_if_removed(Reason::PoolFull).await?;
         }
         Ok(())
     }

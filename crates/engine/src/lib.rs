@@ -93,12 +93,16 @@ impl Engine {
             Err(_) => self.catalog.sandbox_named(&caller.team, reference).await?,
         };
         let id = id.ok_or_else(|| Error::no_sandbox(reference))?;
-        let found = self.sandbox_of_any_team(&id).await?;
-        if found.record().team == caller.team { Ok(found) } else { Err(Error::no_sandbox(reference)) }
+        let found = self.load(&id).await?;
+        if found.belongs_to(caller) { Ok(found) } else { Err(Error::no_sandbox(reference)) }
     }
 
     /// For requests that carry a sandbox's own token instead of a key, which the caller then has to check.
-    pub async fn sandbox_of_any_team(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
+    pub async fn sandbox_of_any_team(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
+        self.load(&id.parse().map_err(|_| Error::no_sandbox(id))?).await
+    }
+
+    async fn load(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
         let cell = self.registry.load(id, &self.catalog).await?;
         Ok(Sandbox::new(self, cell.ok_or_else(|| Error::no_sandbox(id))?))
     }
@@ -113,7 +117,7 @@ impl Engine {
             return Ok(Some(Sandbox::new(self, cell)));
         }
         match self.catalog.sandboxes_in(&self.node, StateKind::Stopped).await?.into_iter().find(has_token) {
-            Some(record) => self.sandbox_of_any_team(&record.id).await.map(Some),
+            Some(record) => self.load(&record.id).await.map(Some),
             None => Ok(None),
         }
     }

@@ -58,7 +58,7 @@ async fn step(engine: &Arc<Engine>) -> Result<Duration> {
             .first()
             .map_or(LONGEST_SLEEP, |(_, at)| at.duration_since(now).unsigned_abs().min(LONGEST_SLEEP)));
     }
-    let act = async |id: SandboxId| engine.sandbox_of_any_team(&id).await?.act_if_due().await;
+    let act = async |id: SandboxId| engine.load(&id).await?.act_if_due().await;
     join_all(due.into_iter().map(|(id, _)| act(id))).await.into_iter().collect::<Result<()>>()?;
     Ok(Duration::ZERO)
 }

@@ -1,1 +1,142 @@
-fn main() {}
+//! The `hibernal` command: the server, and a client of its native API.
+
+mod client;
+mod config;
+mod copy;
+mod exec;
+mod inspect;
+mod lifecycle;
+mod machine;
+mod print;
+mod serve;
+mod templates;
+mod transfer;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::client::{Client, Location};
+
+/// The exit code of `exec` when Hibernal failed, and not the command.
+const EXEC_FAILED: u8 = 125;
+/// As if killed by SIGPIPE.
+const PIPE_CLOSED: u8 = 141;
+
+/// Persistent sandboxes for AI agents
+#[derive(Debug, Parser)]
+#[command(
+    version,
+    after_help = "Clients read HIBERNAL_URL and HIBERNAL_API_KEY. On the server's machine they need \
+    neither, if they can read its data directory."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    location: Location,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run the server
+    Serve(Box<config::Options>),
+    /// Check that this machine can run sandboxes
+    Doctor(print::Format),
+    #[command(flatten)]
+    Remote(Remote),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, Subcommand)]
+enum Remote {
+    /// Describe the server
+    Status(print::Format),
+    /// Print the exports that point this CLI and the SDKs at the server
+    Env,
+    #[command(flatten)]
+    Lifecycle(lifecycle::Command),
+    /// Run a command, passing its input, output and exit code through
+    Exec(exec::Exec),
+    /// Open an interactive shell
+    Shell(exec::Shell),
+    /// Print a command's output
+    Logs(exec::Logs),
+    /// Copy a file or directory to, from or between sandboxes
+    Cp(copy::Copy),
+    #[command(flatten)]
+    Inspect(inspect::Command),
+    /// Manage the root filesystems that sandboxes start from
+    #[command(subcommand)]
+    Template(templates::Command),
+}
+
+fn main() -> ExitCode {
+    if let Some(code) = hibernal_engine::run_if_helper() {
+        return code;
+    }
+    let arguments = Arguments::parse();
+    let passes_code = matches!(arguments.command, Command::Remote(Remote::Exec(_) | Remote::Shell(_)));
+    match run(arguments) {
+        Ok(code) => ExitCode::from(code),
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|io| io.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::from(PIPE_CLOSED)
+        }
+        Err(error) => {
+            eprintln!("hibernal: {}", print::harmless_lines(&format!("{error:#}")));
+            ExitCode::from(if passes_code { EXEC_FAILED } else { 1 })
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> Result<u8> {
+    match arguments.command {
+        Command::Serve(options) => serve::run(config::resolve(*options, arguments.location)?)?,
+        Command::Doctor(format) => machine::doctor(format)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "hibernal", &mut script);
+            print::line(String::from_utf8(script)?)?;
+        }
+        Command::Remote(command) => {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let code = runtime.block_on(run_remote(&Client::new(&arguments.location)?, command));
+            // A read of stdin cannot be cancelled.
+            runtime.shutdown_background();
+            return code;
+        }
+    }
+    Ok(0)
+}
+
+async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
+    match command {
+        Remote::Exec(exec) => return exec.run(client).await,
+        Remote::Shell(shell) => return shell.run(client).await,
+        Remote::Status(format) => machine::status(client, format).await?,
+        Remote::Env => machine::env(client).await?,
+        Remote::Lifecycle(command) => command.run(client).await?,
+        Remote::Logs(logs) => logs.run(client).await?,
+        Remote::Cp(copy) => copy.run(client).await?,
+        Remote::Inspect(command) => command.run(client).await?,
+        Remote::Template(command) => command.run(client).await?,
+    }
+    Ok(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        Arguments::command().debug_assert();
+    }
+}

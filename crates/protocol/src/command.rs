@@ -62,6 +62,8 @@ pub enum Until {
     Exit,
     /// Once background children have closed the pipes too, or the command was signalled.
     Close,
+    /// As `Exit` if the process has ended. If not, the listener gets the output so far and `Notice::Current`.
+    Now,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -143,4 +145,5 @@ pub enum Notice {
     /// This many bytes of output are no longer kept.
     Lost(u64),
     Exited(Exit),
+    Current,
 }

@@ -43,6 +43,8 @@ pub enum FileOp {
 pub struct WriteOptions {
     /// Replace the file only once all of it has arrived, instead of truncating it in place.
     pub atomic: bool,
+    /// Without it a file keeps its mode, and a new one gets 644.
+    pub mode: Option<u32>,
     pub metadata: FileMetadata,
 }
 

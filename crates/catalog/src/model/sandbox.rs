@@ -102,6 +102,7 @@ pub enum StateKind {
 }
 
 impl StateKind {
+    pub const ALL: [Self; 5] = [Self::Running, Self::Frozen, Self::Stopped, Self::Removed, Self::Purged];
     pub const ASLEEP: [Self; 2] = [Self::Frozen, Self::Stopped];
     pub const PRESENT: [Self; 3] = [Self::Running, Self::Frozen, Self::Stopped];
 

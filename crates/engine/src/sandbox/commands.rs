@@ -37,7 +37,7 @@ pub struct Attachment {
     pub pid: u32,
     /// Set if the command had already ended.
     pub exit: Option<Exit>,
-    /// Ends with `Output::Exited` or an error.
+    /// Ends with `Output::Exited` or an error, unless only the output so far was asked for.
     pub output: BoxStream<'static, Result<Output>>,
 }
 
@@ -131,6 +131,7 @@ async fn attachment(mut call: Call) -> Result<Attachment> {
         let (length, output) = match call.frame().await? {
             Frame::Data(stream, data) => (data.len() as u64, Output::Data { stream, offset, data }),
             Frame::Message(Notice::Lost(length)) => (length, Output::Lost { offset, length }),
+            Frame::Message(Notice::Current) => return Ok(None),
             Frame::Message(Notice::Exited(exit)) => return Ok(Some((Output::Exited(exit), None))),
         };
         Ok(Some((output, Some((call, offset.saturating_add(length))))))

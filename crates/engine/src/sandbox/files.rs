@@ -117,6 +117,7 @@ impl Files {
         require(bytes <= MAX_FILE_METADATA, || {
             format!("a file's metadata has at most {MAX_FILE_METADATA} bytes")
         })?;
+        require(options.mode <= Some(0o7777), || "a mode is at most 7777 in octal".into())?;
         require(options.metadata.keys().all(|key| key.len() <= 246), || {
             "a metadata key has at most 246 bytes".into()
         })?;

@@ -65,8 +65,8 @@ impl Sandbox {
     pub async fn set_timeout(&self, timeout: Option<Duration>, action: Option<DeadlineAction>) -> Result<()> {
         self.transition(move |turn| async move {
             let mut record = turn.draft()?;
-            if record.state != State::Running && timeout.is_some() {
-                return Err(asleep(&record));
+            if timeout.is_some() {
+                turn.require_running()?;
             }
             let first = record.deadline.map(|deadline| deadline.timeout);
             let deadline =
@@ -158,13 +158,6 @@ impl Sandbox {
     }
 }
 
-fn asleep(record: &model::Sandbox) -> Error {
-    Error::new(
-        ErrorKind::Asleep,
-        format!("sandbox {} is {}; resume it first", record.id, record.state.kind().as_str()),
-    )
-}
-
 impl Turn {
     async fn sleep(&self, depth: Depth, reason: Reason) -> Result<bool> {
         let record = self.draft()?;
@@ -214,7 +207,7 @@ impl Turn {
             (_, Wake::Always, _) | (State::Frozen, Wake::IfMemoryKept, _) => {
                 self.wake(None, Reason::Accessed).await
             }
-            _ => Err(asleep(&record)),
+            _ => self.require_running().and(Err(Error::new(ErrorKind::Internal, "the sandbox has no guest"))),
         }
     }
 

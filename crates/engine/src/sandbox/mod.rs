@@ -18,7 +18,7 @@ pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
 use crate::model::{self, Event, SandboxId, Size, State};
 use crate::registry::Cell;
-use crate::{Engine, Error, Result, Sample, Token, admission};
+use crate::{Caller, Engine, Error, ErrorKind, Result, Sample, Token, admission};
 
 #[derive(Debug, Clone)]
 pub struct Sandbox {
@@ -42,6 +42,17 @@ impl Sandbox {
     /// Fails for a sandbox that was removed.
     pub fn present(self) -> Result<Self> {
         self.present_record().map(|_| self)
+    }
+
+    pub fn belongs_to(&self, caller: &Caller) -> bool {
+        self.record().team == caller.team
+    }
+
+    pub fn require_running(&self) -> Result<()> {
+        let record = self.present_record()?;
+        let message =
+            || format!("sandbox {} is {}; resume it first", record.id, record.state.kind().as_str());
+        if record.state == State::Running { Ok(()) } else { Err(Error::new(ErrorKind::Asleep, message())) }
     }
 
     fn present_record(&self) -> Result<Arc<model::Sandbox>> {

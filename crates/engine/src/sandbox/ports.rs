@@ -5,11 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use hibernal_protocol::Request;
 
 use super::{Sandbox, Tunnel};
-use crate::admission::require;
+use crate::admission::check_ports;
 use crate::model::PublicPorts;
 use crate::{Error, ErrorKind, Result};
-
-const MAX_PUBLIC_PORTS: usize = 256;
 
 impl Sandbox {
     pub fn is_public(&self, port: u16) -> bool {
@@ -20,7 +18,6 @@ impl Sandbox {
     }
 
     pub async fn set_public(&self, port: u16, public: bool) -> Result<()> {
-        require(port > 0, || "there is no port 0".into())?;
         self.transition(move |turn| async move {
             let mut record = turn.draft()?;
             match (&mut record.network.public_ports, public) {
@@ -31,14 +28,10 @@ impl Sandbox {
                         "this sandbox was made with all of its ports public",
                     ));
                 }
-                (PublicPorts::Only(ports), true) => {
-                    ports.insert(port);
-                    require(ports.len() <= MAX_PUBLIC_PORTS, || {
-                        format!("at most {MAX_PUBLIC_PORTS} ports can be public")
-                    })?;
-                }
+                (PublicPorts::Only(ports), true) => drop(ports.insert(port)),
                 (PublicPorts::Only(ports), false) => drop(ports.remove(&port)),
             }
+            check_ports(&record.network.public_ports)?;
             turn.save(record, Vec::new()).await
         })
         .await

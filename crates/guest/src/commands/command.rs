@@ -192,8 +192,12 @@ impl Listener {
             let info = command.info.borrow();
             Attached { id: info.id.clone(), pid: info.pid, offset: self.position.get(), exit: info.exit }
         };
+        let stop_at = (until == Until::Now && attached.exit.is_none()).then(|| command.log.borrow().end());
         reply(channel, attached).await?;
         loop {
+            if stop_at.is_some_and(|end| self.position.get() >= end) {
+                return Ok(frame::send(channel, &Notice::Current).await?);
+            }
             if let Some(exit) = self.due_exit(until) {
                 return Ok(frame::send(channel, &Notice::Exited(exit)).await?);
             }
@@ -219,7 +223,7 @@ impl Listener {
         let last = match until {
             _ if progress.closed => self.command.log.borrow().end(),
             Until::Close if !progress.signalled => return None,
-            Until::Close | Until::Exit => exited_at,
+            _ => exited_at,
         };
         self.command.exit().filter(|_| self.position.get() >= last)
     }

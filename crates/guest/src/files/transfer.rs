@@ -1,8 +1,8 @@
 //! Moving the contents of files and directories in and out.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, fchown, lchown};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 
@@ -81,24 +81,29 @@ pub(super) fn write(socket: &UnixStream, path: &Path, user: &User, options: &Wri
         return Err(invalid(path, "is a directory"));
     }
     ensure_parent(path, user)?;
-    let fill = |at: &Path| -> Reply<File> {
+    let fill = |at: &Path| -> Reply<()> {
         let (mut file, _) = open(File::options().write(true).create(true).truncate(true).mode(0o644), at)?;
         fchown(&file, Some(user.uid), Some(user.gid)).map_err(failed("set the owner of", path))?;
         replace_metadata(&file, &options.metadata).map_err(failed("set the metadata of", path))?;
+        // A draft has its mode from the start, or it would show what a private file is to hold.
+        if let Some(mode) = options
+            .mode
+            .map(Permissions::from_mode)
+            .or_else(|| Some(path.metadata().ok()?.permissions()).filter(|_| options.atomic))
+        {
+            file.set_permissions(mode).map_err(failed("set the mode of", path))?;
+        }
         while let Frame::Data(_, data) = blocking::next::<End>(socket)? {
             file.write_all(&data).map_err(failed("write", path))?;
         }
-        Ok(file)
+        Ok(())
     };
     if !options.atomic {
-        return fill(path).map(drop);
+        return fill(path);
     }
     let target = path.canonicalize().unwrap_or_else(|_| path.into());
     let draft = Draft(target.with_file_name(format!(".hibernal-upload-{}", std::process::id())));
-    let file = fill(&draft.0)?;
-    if let Ok(old) = target.metadata() {
-        file.set_permissions(old.permissions())?;
-    }
+    fill(&draft.0)?;
     fs::rename(&draft.0, &target).map_err(failed("replace", path))
 }
 

@@ -1,0 +1,111 @@
+//! Bodies that are streams.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_ENCODING;
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use hibernal_engine::Error;
+use hibernal_engine::protocol::frame::CHUNK;
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use crate::extract::header;
+use crate::refusal::{Refusal, Result};
+
+const LINGER: Duration = Duration::from_secs(30);
+
+pub(crate) type Upload = BoxStream<'static, hibernal_engine::Result<Bytes>>;
+
+/// Many clients read no answer until they have sent the whole request, and see only a broken pipe if the
+/// connection closes first. So the rest of a refused body is read and dropped, for a while.
+pub(crate) fn lingering(body: Incoming) -> Body {
+    Body::new(Lingering(Some(body)))
+}
+
+struct Lingering(Option<Incoming>);
+
+impl hyper::body::Body for Lingering {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(body).poll_frame(cx));
+        if !matches!(frame, Some(Ok(_))) {
+            self.0 = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.as_ref().map_or(SizeHint::with_exact(0), Incoming::size_hint)
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if let Some(mut body) = self.0.take().filter(|body| !body.is_end_stream()) {
+            tokio::spawn(tokio::time::timeout(LINGER, async move {
+                while let Some(Ok(_)) = http_body_util::BodyExt::frame(&mut body).await {}
+            }));
+        }
+    }
+}
+
+/// The bytes of a request, unzipped if need be.
+pub(crate) fn upload(request: Request) -> Result<Upload> {
+    let encoding = header(request.headers(), CONTENT_ENCODING).unwrap_or("identity").to_ascii_lowercase();
+    let data = request.into_body().into_data_stream().map_err(io::Error::other);
+    let data = match encoding.as_str() {
+        "identity" => data.boxed(),
+        "gzip" => {
+            let mut decoder = GzipDecoder::new(StreamReader::new(data));
+            decoder.multiple_members(true);
+            ReaderStream::with_capacity(decoder, CHUNK).boxed()
+        }
+        _ => {
+            let message = format!("the encoding {encoding:?} is not supported; use gzip or none");
+            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+        }
+    };
+    Ok(data
+        .map_err(|error| Error::invalid(format!("the upload is damaged or was cut short: {error}")))
+        .boxed())
+}
+
+/// An error aborts the connection, so that no client takes a part for the whole.
+pub(crate) fn streamed(data: impl Stream<Item = hibernal_engine::Result<Bytes>> + Send + 'static) -> Body {
+    Body::from_stream(data.or_else(|error| async {
+        // hyper writes what it has buffered only when the body makes it wait.
+        tokio::task::yield_now().await;
+        Err(error)
+    }))
+}
+
+/// Puts a `filler` wherever `items` is silent for `period`.
+pub(crate) fn kept_alive<T: Send>(
+    items: impl Stream<Item = T> + Send + 'static,
+    period: Duration,
+    filler: fn() -> T,
+) -> impl Stream<Item = T> + Send {
+    stream::unfold(items.boxed(), move |mut items| async move {
+        let item = tokio::time::timeout(period, items.next()).await.unwrap_or_else(|_| Some(filler()));
+        Some((item?, items))
+    })
+}

@@ -1,0 +1,123 @@
+//! E2B's request for a new sandbox, and its defaults.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hibernal_engine::model::{DeadlineAction, Depth, Metadata, NetworkSettings, PublicPorts, Size, Wake};
+use hibernal_engine::protocol::Env;
+use hibernal_engine::{NewSandbox, WantedResources};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Config;
+use crate::refusal::{Refusal, Result};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Create {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u32>,
+    metadata: Option<Metadata>,
+    env_vars: Option<Env>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct AutoResume {
+    enabled: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Network {
+    allow_public_traffic: Option<bool>,
+    expose_localhost_ports: Option<bool>,
+    mask_request_host: Option<String>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+/// Fields that are not read. Those that a newer SDK adds must not break a request.
+#[derive(Default, Deserialize)]
+#[serde(transparent)]
+struct Others(BTreeMap<String, Value>);
+
+impl Others {
+    /// Refuses documented fields that would otherwise be ignored, unless they ask for nothing.
+    fn refuse(&self, names: &[&str]) -> Result<()> {
+        fn is_empty(value: &Value) -> bool {
+            value.is_null()
+                || value.as_array().is_some_and(Vec::is_empty)
+                || value.as_object().is_some_and(|fields| fields.is_empty())
+        }
+        match names.iter().find(|name| !self.0.get(**name).is_none_or(is_empty)) {
+            Some(name) => Err(Refusal::invalid(format!("{name} is not supported by this server"))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+pub(super) fn depth(keep_memory: Option<bool>) -> Depth {
+    if keep_memory.unwrap_or(true) { Depth::Frozen } else { Depth::Stopped }
+}
+
+pub(super) fn resources(cpus: Option<u32>, memory_mb: Option<u32>) -> WantedResources {
+    WantedResources { cpus, memory: memory_mb.map(|count| Size::mib(count.into())), disk: None }
+}
+
+impl Create {
+    pub(super) fn translate(self, default_timeout: u32, config: &Config) -> Result<NewSandbox> {
+        let network = self.network.unwrap_or_default();
+        self.others.refuse(&["iam", "pausedRetentionSeconds", "volumeMounts"])?;
+        network.others.refuse(&[
+            "allowOut",
+            "denyOut",
+            "dnsServers",
+            "egressProxy",
+            "httpsPorts",
+            "rules",
+        ])?;
+
+        let (pauses, depth) = (self.auto_pause.unwrap_or(config.e2b_persist), depth(self.auto_pause_memory));
+        let may_wake = pauses && depth == Depth::Frozen;
+        let wakes = self.auto_resume.map_or(config.e2b_persist && may_wake, |resume| resume.enabled);
+        if wakes && !may_wake {
+            return Err(Refusal::invalid("autoResume needs autoPause, with the memory kept"));
+        }
+        Ok(NewSandbox {
+            template: self.template,
+            name: None,
+            resources: resources(self.cpu_count, self.memory_mb),
+            timeout: Some(seconds(self.timeout.unwrap_or(default_timeout))),
+            on_deadline: if pauses { DeadlineAction::Pause(depth) } else { DeadlineAction::Remove },
+            wake: if wakes { Wake::IfMemoryKept } else { Wake::Never },
+            lifetime: None,
+            network: NetworkSettings {
+                outbound: self.allow_internet_access.unwrap_or(true),
+                public_ports: match network.allow_public_traffic {
+                    Some(false) => PublicPorts::Only(Default::default()),
+                    _ => PublicPorts::All,
+                },
+                loopback_ports: network.expose_localhost_ports.unwrap_or(true),
+                host_header: network.mask_request_host.filter(|mask| !mask.is_empty()),
+            },
+            metadata: self.metadata.unwrap_or_default(),
+            env: self.env_vars.unwrap_or_default(),
+        })
+    }
+}

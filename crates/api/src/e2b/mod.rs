@@ -1,0 +1,103 @@
+//! E2B's API: the control plane, the services of the agent that E2B runs in each sandbox (envd), and ports.
+
+mod connect;
+mod create;
+mod describe;
+mod envd;
+mod files;
+mod filesystem;
+mod process;
+mod sandboxes;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::map_response;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use hibernal_engine::{ErrorKind, Sandbox, Token};
+use serde_json::{Value, json};
+use tower_http::cors::CorsLayer;
+
+pub(crate) use self::envd::router as envd_router;
+use crate::extract::Key;
+use crate::refusal::{Refusal, Result, shape};
+use crate::route::Target;
+use crate::{App, proxy};
+
+pub(crate) const ENVD_PORT: u16 = 49983;
+pub(crate) const SANDBOX_HEADER: &str = "e2b-sandbox-id";
+pub(crate) const PORT_HEADER: &str = "e2b-sandbox-port";
+pub(crate) const ACCESS_TOKEN_HEADER: &str = "x-access-token";
+pub(crate) const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
+const JSON: &str = "application/json";
+
+pub(crate) fn control_router(app: &App) -> Router {
+    let render = |refusal: Refusal| {
+        let status = match refusal.kind {
+            Some(ErrorKind::Asleep) => StatusCode::NOT_FOUND,
+            // The SDKs take any 409 to mean that the sandbox was paused already.
+            Some(ErrorKind::Interrupted) => StatusCode::SERVICE_UNAVAILABLE,
+            _ => refusal.status,
+        };
+        error(status, &refusal.message)
+    };
+    sandboxes::routes()
+        .route("/health", get(async || "ok\n"))
+        .layer(map_response(move |response| shape(response, JSON, render)))
+        .layer(CorsLayer::permissive())
+        .with_state(app.clone())
+}
+
+fn error(status: StatusCode, message: &str) -> (StatusCode, Value) {
+    (status, json!({ "code": status.as_u16(), "message": message }))
+}
+
+/// For every route that ends in a sandbox. The SDKs match on these statuses and phrases.
+fn sandbox_error(refusal: Refusal, id: Option<&str>) -> (StatusCode, Value) {
+    let message = match refusal.kind {
+        Some(ErrorKind::NoSandbox | ErrorKind::Asleep | ErrorKind::Interrupted) => {
+            "The sandbox was not found"
+        }
+        Some(ErrorKind::PortClosed) => "The sandbox is running but the port is not open",
+        Some(ErrorKind::UnknownUser) => return error(StatusCode::UNAUTHORIZED, &refusal.message),
+        _ => return error(refusal.status, &refusal.message),
+    };
+    let body = json!({ "code": 502, "message": message, "sandboxId": id, "detail": refusal.message });
+    (StatusCode::BAD_GATEWAY, body)
+}
+
+pub(crate) fn presents(sandbox: &Sandbox, token: Token, headers: &HeaderMap) -> bool {
+    let name = match token {
+        Token::Access => ACCESS_TOKEN_HEADER,
+        Token::Traffic => TRAFFIC_TOKEN_HEADER,
+    };
+    headers.get(name).is_some_and(|presented| sandbox.has_token(token, presented.as_bytes()))
+}
+
+async fn find(app: &App, target: &Target) -> Result<Sandbox> {
+    Ok(app.engine.sandbox_of_any_team(&target.sandbox).await?.present()?)
+}
+
+/// Answers a request for any port but envd's.
+pub(crate) async fn forward(app: &App, target: Target, request: Request) -> Response {
+    let forwarded = async {
+        let (sandbox, headers) = (find(app, &target).await?, request.headers());
+        let allowed = sandbox.is_public(target.port)
+            || presents(&sandbox, Token::Traffic, headers)
+            || Key::check(headers, app).is_ok_and(|Key(caller)| sandbox.belongs_to(&caller));
+        if !allowed {
+            let message =
+                format!("the port is private; send the sandbox's {TRAFFIC_TOKEN_HEADER}, or publish it");
+            return Err(Refusal::new(StatusCode::FORBIDDEN, message));
+        }
+        proxy::forward(app, &sandbox, target.port, request).await
+    };
+    match forwarded.await {
+        Ok(response) => response,
+        Err(refusal) => {
+            shape(refusal.into_response(), JSON, |refusal| sandbox_error(refusal, Some(&target.sandbox)))
+                .await
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Reading the parts of a request, with errors that name the field at fault.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
+use axum::http::header::{AUTHORIZATION, AsHeaderName};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
+use bytes::Bytes;
+use hibernal_engine::model::Size;
+use hibernal_engine::{Caller, Sandbox};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Body as _;
+use serde::de::DeserializeOwned;
+
+use crate::App;
+use crate::refusal::{Refusal, Result};
+
+pub(crate) const API_KEY_HEADER: &str = "x-api-key";
+/// For anything that is parsed whole. Files, archives and stdin are streamed and have no such limit.
+pub(crate) const MAX_MESSAGE: usize = 8 << 20;
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// What follows `scheme` in the Authorization header.
+pub(crate) fn credential<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (given, credential) = header(headers, AUTHORIZATION)?.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then(|| credential.trim())
+}
+
+pub(crate) fn too_large() -> Refusal {
+    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a message has at most {}", Size(MAX_MESSAGE as u64)))
+}
+
+pub(crate) async fn whole(body: Body) -> Result<Bytes> {
+    if body.size_hint().lower() > MAX_MESSAGE as u64 {
+        return Err(too_large());
+    }
+    match tokio::time::timeout(MESSAGE_TIMEOUT, Limited::new(body, MAX_MESSAGE).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) => Err(Refusal::invalid(format!("the request was cut short: {error}"))),
+        Err(_) => Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the request's body took over a minute")),
+    }
+}
+
+/// No text at all counts as `{}`.
+pub(crate) fn parse_json<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    // Windows editors and shells begin a file with this mark.
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+    let text = if text.is_empty() { b"{}" } else { text };
+    let malformed =
+        |error: &dyn std::fmt::Display| Refusal::invalid(format!("the body is malformed: {error}"));
+    if !text.starts_with(b"{") {
+        return Err(malformed(&"it must be a JSON object, in UTF-8"));
+    }
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| malformed(&error))?;
+    parser.end().map(|()| value).map_err(|error| malformed(&error))
+}
+
+/// A JSON body, whatever its Content-Type says.
+pub(crate) struct Input<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Input<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        parse_json(&whole(request.into_body()).await?).map(Self)
+    }
+}
+
+/// A query string, in which a key may repeat.
+pub(crate) struct Query<T>(pub(crate) T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = parts.uri.query().unwrap_or_default();
+        // Read leniently, a path that is not UTF-8 would name some other file.
+        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+            return Err(Refusal::invalid("the query is not UTF-8"));
+        }
+        serde_path_to_error::deserialize(serde_html_form::Deserializer::from_bytes(query.as_bytes()))
+            .map(Self)
+            .map_err(|error| Refusal::invalid(format!("the query is malformed: {error}")))
+    }
+}
+
+/// The holder of an API key, which every API takes in either header.
+pub(crate) struct Key(pub(crate) Caller);
+
+impl Key {
+    pub(crate) fn check(headers: &HeaderMap, app: &App) -> Result<Self> {
+        let key =
+            header(headers, API_KEY_HEADER).or_else(|| credential(headers, "Bearer")).ok_or_else(|| {
+                Refusal::unauthorized("the API key is missing; \"hibernal env\" on the server prints it")
+            })?;
+        app.engine
+            .authenticate(key)
+            .map(Self)
+            .ok_or_else(|| Refusal::unauthorized("the API key is not valid"))
+    }
+}
+
+impl FromRequestParts<App> for Key {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        Self::check(&parts.headers, app)
+    }
+}
+
+/// The key holder's sandbox that the path's `{id}` names. It may be removed or purged.
+pub(crate) struct Named(pub(crate) Sandbox);
+
+impl FromRequestParts<App> for Named {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let Key(caller) = Key::check(&parts.headers, app)?;
+        let parameters = RawPathParams::from_request_parts(parts, app).await;
+        let parameters = parameters.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        let reference = parameters.iter().find(|(name, _)| *name == "id").map_or("", |(_, value)| value);
+        Ok(Self(app.engine.sandbox(&caller, reference).await?))
+    }
+}
+
+/// Splits `a,b` and repeats of a key alike.
+pub(crate) fn comma_separated(values: &[String]) -> impl Iterator<Item = &str> {
+    values.iter().flat_map(|value| value.split(',')).map(str::trim).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,95 @@
+//! The native API, under `/api`: all that Hibernal can do.
+
+mod commands;
+mod files;
+mod ports;
+mod sandboxes;
+mod server;
+pub mod wire;
+
+use std::time::Duration;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::map_response;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use hibernal_engine::Error;
+use serde::Serialize;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
+
+use self::wire::{Interlude, Problem};
+use crate::App;
+use crate::body::{kept_alive, streamed};
+use crate::extract::Key;
+use crate::refusal::{Refusal, shape};
+
+const PROBLEM: &str = "application/problem+json";
+const LINES: &str = "application/x-ndjson";
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Hibernal", description = "Persistent sandboxes for AI agents. `{id}` is an id or a name."),
+    components(schemas(Problem, Interlude)),
+    security(("key" = [])),
+)]
+struct Document;
+
+pub(crate) fn router(app: &App) -> Router {
+    let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
+        .merge(server::routes())
+        .merge(sandboxes::routes())
+        .merge(commands::routes())
+        .merge(files::routes())
+        .merge(ports::routes())
+        .split_for_parts();
+    let document = Json(complete(document));
+    router
+        .route("/api/openapi.json", get(async |_: Key| document))
+        .layer(map_response(shape_errors))
+        // What a sandbox's own server answers is passed on as it is.
+        .merge(ports::proxy_routes())
+        .with_state(app.clone())
+}
+
+/// Adds what is true of every route.
+fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("key", bearer);
+    document.info.license = None;
+    let problem = Content::new(Some(Ref::from_schema_name("Problem")));
+    let problem = ResponseBuilder::new().description("An error").content(PROBLEM, problem).build();
+    for path in document.paths.paths.values_mut() {
+        for operation in
+            [&mut path.get, &mut path.put, &mut path.post, &mut path.delete].into_iter().flatten()
+        {
+            operation.responses.responses.insert("default".into(), problem.clone().into());
+        }
+    }
+    document
+}
+
+async fn shape_errors(response: Response) -> Response {
+    shape(response, PROBLEM, |refusal| (refusal.status, Problem::of(refusal))).await
+}
+
+/// One JSON object a line. Since the status is sent already, an error becomes the last line.
+fn lines<T: Serialize>(items: impl Stream<Item = Result<T, Error>> + Send + 'static) -> Response {
+    fn line(item: &impl Serialize) -> Result<Bytes, Error> {
+        let mut line = serde_json::to_vec(item).map_err(|error| Error::invalid(error.to_string()))?;
+        line.push(b'\n');
+        Ok(line.into())
+    }
+    let lines = items.map(|item| match item {
+        Ok(item) => line(&item),
+        Err(error) => line(&Interlude::Error(Problem::of(Refusal::from(error)))),
+    });
+    ([(CONTENT_TYPE, LINES)], streamed(kept_alive(lines, KEEPALIVE, || line(&Interlude::Keepalive))))
+        .into_response()
+}

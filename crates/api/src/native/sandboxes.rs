@@ -1,0 +1,214 @@
+//! The lifecycle of sandboxes.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use hibernal_engine::model::{Depth, NetworkSettings, PublicPorts, StateKind, Wake};
+use hibernal_engine::{BASE_TEMPLATE, Filter, WantedResources};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::wire::{
+    Deadline, Event, NewSandbox, OnDeadline, Pause, Resize, Resume, Sample, Sandbox, SandboxPage,
+};
+use crate::App;
+use crate::extract::{Input, Key, Named, Query, comma_separated};
+use crate::refusal::{Refusal, Result};
+
+pub(super) const DEFAULT_PAGE: u32 = 100;
+/// Development servers such as Vite refuse host names that they do not know.
+const HOST_HEADER: &str = "localhost:${PORT}";
+
+pub(super) fn routes() -> OpenApiRouter<App> {
+    OpenApiRouter::new()
+        .routes(routes!(create_sandbox, list_sandboxes))
+        .routes(routes!(get_sandbox, remove_sandbox))
+        .routes(routes!(pause))
+        .routes(routes!(resume))
+        .routes(routes!(resize))
+        .routes(routes!(set_deadline))
+        .routes(routes!(undelete))
+        .routes(routes!(list_events))
+        .routes(routes!(get_metrics))
+}
+
+fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
+    Json(Sandbox::from(&*sandbox.record()))
+}
+
+/// Create a sandbox
+#[utoipa::path(post, path = "/api/sandboxes", request_body = NewSandbox, responses((status = CREATED, body = Sandbox)))]
+async fn create_sandbox(
+    State(app): State<App>,
+    Key(caller): Key,
+    Input(request): Input<NewSandbox>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    let new = hibernal_engine::NewSandbox {
+        template: request.template.unwrap_or_else(|| BASE_TEMPLATE.into()),
+        name: request.name,
+        resources: WantedResources {
+            cpus: request.cpus,
+            memory: request.memory_bytes,
+            disk: request.disk_bytes,
+        },
+        timeout: request.timeout_seconds.map(|seconds| seconds.0),
+        on_deadline: request.on_deadline.unwrap_or(OnDeadline::Pause).into(),
+        wake: if request.wake_on_access.unwrap_or(true) { Wake::Always } else { Wake::Never },
+        lifetime: request.lifetime_seconds.map(|seconds| seconds.0),
+        network: NetworkSettings {
+            outbound: request.outbound.unwrap_or(true),
+            public_ports: PublicPorts::Only(request.public_ports),
+            loopback_ports: true,
+            host_header: Some(HOST_HEADER.into()),
+        },
+        metadata: request.metadata,
+        env: request.env,
+    };
+    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, new).await?)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Listing {
+    /// By default, all but `removed` and `purged`.
+    #[serde(default)]
+    state: Vec<String>,
+    /// `key=value`. All that are given must match.
+    #[serde(default)]
+    metadata: Vec<String>,
+    template: Option<String>,
+    /// From 1 to 1000; 100 by default.
+    limit: Option<u32>,
+    /// The `next` of the page before.
+    after: Option<String>,
+}
+
+/// List sandboxes, newest first
+#[utoipa::path(get, path = "/api/sandboxes", params(Listing), responses((status = OK, body = SandboxPage)))]
+async fn list_sandboxes(
+    State(app): State<App>,
+    Key(caller): Key,
+    Query(query): Query<Listing>,
+) -> Result<Json<SandboxPage>> {
+    let state = |name: &str| {
+        let found = StateKind::ALL.into_iter().find(|state| state.as_str() == name);
+        let known = StateKind::ALL.map(StateKind::as_str).join(", ");
+        found.ok_or_else(|| Refusal::invalid(format!("{name:?} is no state; the states are {known}")))
+    };
+    let pair = |pair: &String| {
+        let parts = pair.split_once('=').map(|(key, value)| (key.into(), value.into()));
+        parts.ok_or_else(|| {
+            Refusal::invalid(format!("the metadata filter {pair:?} is not of the form key=value"))
+        })
+    };
+    let filter = Filter {
+        states: comma_separated(&query.state).map(state).collect::<Result<_>>()?,
+        metadata: query.metadata.iter().map(pair).collect::<Result<_>>()?,
+        template: query.template,
+        after: query.after.map(|cursor| cursor.parse()).transpose().map_err(Refusal::invalid)?,
+        ..Filter::default()
+    };
+    let page = app.engine.list(&caller, &filter, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
+    let sandboxes = page.sandboxes.iter().map(Sandbox::from).collect();
+    Ok(Json(SandboxPage { sandboxes, next: page.next.map(|cursor| cursor.to_string()) }))
+}
+
+/// Describe a sandbox
+///
+/// One that has ended is still shown for a week, with the reason.
+#[utoipa::path(get, path = "/api/sandboxes/{id}", responses((status = OK, body = Sandbox)))]
+async fn get_sandbox(Named(sandbox): Named) -> Result<Json<Sandbox>> {
+    // The disk may be purged this instant, which leaves the rest as true as ever.
+    Ok(Json(Sandbox { disk_used_bytes: sandbox.disk_used().await.ok(), ..describe(&sandbox).0 }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Removal {
+    /// Deletes the disk now, so that the sandbox cannot be brought back.
+    #[serde(default)]
+    purge: bool,
+}
+
+/// Remove a sandbox
+#[utoipa::path(delete, path = "/api/sandboxes/{id}", params(Removal), responses((status = OK, body = Sandbox)))]
+async fn remove_sandbox(Named(sandbox): Named, Query(query): Query<Removal>) -> Result<Json<Sandbox>> {
+    sandbox.remove(query.purge).await?;
+    Ok(describe(&sandbox))
+}
+
+/// Pause a sandbox
+///
+/// One that already sleeps at least that deeply is left as it is.
+#[utoipa::path(post, path = "/api/sandboxes/{id}/pause", request_body = Pause, responses((status = OK, body = Sandbox)))]
+async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<Json<Sandbox>> {
+    sandbox.pause(request.to.unwrap_or(Depth::Frozen)).await?;
+    Ok(describe(&sandbox))
+}
+
+/// Resume a sandbox
+#[utoipa::path(post, path = "/api/sandboxes/{id}/resume", request_body = Resume, responses((status = OK, body = Sandbox)))]
+async fn resume(Named(sandbox): Named, Input(request): Input<Resume>) -> Result<Json<Sandbox>> {
+    let options = hibernal_engine::Resume {
+        timeout: request.timeout_seconds.map(|seconds| seconds.0),
+        discard_memory: request.discard_memory,
+        resources: WantedResources::default(),
+    };
+    sandbox.resume(options).await?;
+    Ok(describe(&sandbox))
+}
+
+/// Change a sandbox's limits, in any state
+#[utoipa::path(post, path = "/api/sandboxes/{id}/resize", request_body = Resize, responses((status = OK, body = Sandbox)))]
+async fn resize(Named(sandbox): Named, Input(request): Input<Resize>) -> Result<Json<Sandbox>> {
+    sandbox.resize(request.into()).await?;
+    Ok(describe(&sandbox))
+}
+
+/// Set or clear the deadline
+#[utoipa::path(put, path = "/api/sandboxes/{id}/deadline", request_body = Deadline, responses((status = OK, body = Sandbox)))]
+async fn set_deadline(Named(sandbox): Named, Input(request): Input<Deadline>) -> Result<Json<Sandbox>> {
+    sandbox
+        .set_timeout(request.timeout_seconds.map(|seconds| seconds.0), request.on_deadline.map(Into::into))
+        .await?;
+    Ok(describe(&sandbox))
+}
+
+/// Bring a removed sandbox back, stopped
+#[utoipa::path(post, path = "/api/sandboxes/{id}/undelete", responses((status = OK, body = Sandbox)))]
+async fn undelete(Named(sandbox): Named) -> Result<Json<Sandbox>> {
+    sandbox.undelete().await?;
+    Ok(describe(&sandbox))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct EventPage {
+    /// The sequence number of the last event seen.
+    #[serde(default)]
+    after: u32,
+    /// From 1 to 1000; 100 by default.
+    limit: Option<u32>,
+}
+
+/// List what has happened to a sandbox, oldest first
+#[utoipa::path(get, path = "/api/sandboxes/{id}/events", params(EventPage), responses((status = OK, body = [Event])))]
+async fn list_events(Named(sandbox): Named, Query(page): Query<EventPage>) -> Result<Json<Vec<Event>>> {
+    let events = sandbox.events(page.after, page.limit.unwrap_or(DEFAULT_PAGE)).await?.into_iter();
+    Ok(Json(
+        events
+            .map(|(sequence, event)| Event { sequence, at: event.at, kind: event.kind, reason: event.reason })
+            .collect(),
+    ))
+}
+
+/// Get the last hour's samples, taken every 5 s while the sandbox runs
+#[utoipa::path(get, path = "/api/sandboxes/{id}/metrics", responses((status = OK, body = [Sample])))]
+async fn get_metrics(Named(sandbox): Named) -> Result<Json<Vec<Sample>>> {
+    Ok(Json(sandbox.present()?.metrics().into_iter().map(Sample::from).collect()))
+}

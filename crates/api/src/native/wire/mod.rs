@@ -1,0 +1,148 @@
+//! The messages of the native API, for the server and its clients. Their comments are the OpenAPI document's.
+
+mod command;
+mod file;
+mod sandbox;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hibernal_engine::model::{self, Size};
+use hibernal_engine::{ErrorKind, Status};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use self::command::*;
+pub use self::file::*;
+pub use self::sandbox::*;
+use crate::refusal::Refusal;
+
+/// The name by which a plain enum's value goes on the wire.
+pub fn word(value: &impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+}
+
+/// A length of time in seconds, which may have a fraction.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(try_from = "f64", into = "f64")]
+#[schema(value_type = f64)]
+pub struct Seconds(pub Duration);
+
+impl TryFrom<f64> for Seconds {
+    type Error = String;
+
+    fn try_from(count: f64) -> Result<Self, String> {
+        Duration::try_from_secs_f64(count)
+            .map(Self)
+            .map_err(|_| format!("{count} seconds is no length of time"))
+    }
+}
+
+impl From<Seconds> for f64 {
+    fn from(Seconds(duration): Seconds) -> Self {
+        duration.as_secs_f64()
+    }
+}
+
+/// An error, in the form of RFC 9457.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Problem {
+    pub status: u16,
+    pub title: String,
+    /// What failed and what to do, for people.
+    pub detail: String,
+    /// For programs: `invalid`, `unauthorized`, `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
+    /// `asleep`, `interrupted`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`, `unavailable` or
+    /// `internal`.
+    pub code: String,
+}
+
+impl Problem {
+    pub const ASLEEP: &str = "asleep";
+
+    pub(crate) fn of(Refusal { status, kind, message }: Refusal) -> Self {
+        let code = match (kind, status.as_u16()) {
+            (Some(ErrorKind::NoSandbox), _) => "sandbox_not_found",
+            (Some(ErrorKind::AlreadyExists), _) => "already_exists",
+            (Some(ErrorKind::Conflict), _) => "conflict",
+            (Some(ErrorKind::Asleep), _) => Self::ASLEEP,
+            (Some(ErrorKind::Interrupted), _) => "interrupted",
+            (Some(ErrorKind::UnknownUser), _) => "unknown_user",
+            (Some(ErrorKind::DiskFull), _) => "disk_full",
+            (Some(ErrorKind::Exhausted), _) => "limit_reached",
+            (_, 401 | 403) => "unauthorized",
+            (_, 404) => "not_found",
+            (_, 502) => "port_closed",
+            (_, 503) => "unavailable",
+            (_, ..500) => "invalid",
+            _ => "internal",
+        };
+        let title = status.canonical_reason().unwrap_or_default().into();
+        Self { status: status.as_u16(), title, detail: message, code: code.into() }
+    }
+}
+
+/// Lines that any stream may hold besides its own.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Interlude {
+    /// Sent after 30 s of silence.
+    Keepalive,
+    /// Ends the stream.
+    Error(Problem),
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ServerStatus {
+    pub version: String,
+    pub node: String,
+    pub started_at: Timestamp,
+    /// Ports are reached as `<port>-<id>.<domain>`.
+    pub domain: String,
+    pub cpus: u32,
+    #[schema(value_type = u64)]
+    pub memory_bytes: Size,
+    /// Where the disks are kept.
+    pub pool: String,
+    #[schema(value_type = u64)]
+    pub pool_bytes: Size,
+    #[schema(value_type = u64)]
+    pub pool_free_bytes: Size,
+    /// How many sandboxes are in each state.
+    pub sandboxes: BTreeMap<String, i64>,
+    /// How many booted sandboxes wait for a create.
+    pub spares: usize,
+}
+
+impl ServerStatus {
+    pub(crate) fn of(status: Status, domain: &str) -> Self {
+        Self {
+            version: env!("CARGO_PKG_VERSION").into(),
+            node: status.node.to_string(),
+            started_at: status.started_at,
+            domain: domain.into(),
+            cpus: status.cpus,
+            memory_bytes: status.memory,
+            pool: status.pool,
+            pool_bytes: status.pool_size,
+            pool_free_bytes: status.pool_free,
+            sandboxes: status.sandboxes.into_iter().collect(),
+            spares: status.spares,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    pub name: String,
+    #[schema(value_type = u64)]
+    pub size_bytes: Size,
+    pub created_at: Timestamp,
+}
+
+impl From<model::Template> for Template {
+    fn from(template: model::Template) -> Self {
+        Self { name: template.name, size_bytes: template.size, created_at: template.created_at }
+    }
+}

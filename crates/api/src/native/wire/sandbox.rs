@@ -1,0 +1,249 @@
+//! Messages about sandboxes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hibernal_engine::WantedResources;
+use hibernal_engine::model::{
+    self, DeadlineAction, Depth, EventKind, PublicPorts, Reason, Size, State, Wake,
+};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Seconds;
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewSandbox {
+    /// `base` if absent.
+    pub template: Option<String>,
+    /// Unique in the team, and usable wherever the id is.
+    pub name: Option<String>,
+    pub cpus: Option<u32>,
+    #[schema(value_type = Option<u64>)]
+    pub memory_bytes: Option<Size>,
+    #[schema(value_type = Option<u64>)]
+    pub disk_bytes: Option<Size>,
+    /// Sets a deadline this far ahead. There is none by default.
+    pub timeout_seconds: Option<Seconds>,
+    pub on_deadline: Option<OnDeadline>,
+    /// Whether a command, a file call or a request to a port wakes the sandbox. True by default.
+    pub wake_on_access: Option<bool>,
+    /// Makes the sandbox ephemeral: it is purged after this long, whatever its state, or as soon as it is removed.
+    pub lifetime_seconds: Option<Seconds>,
+    /// False cuts the sandbox off from the internet, DNS included.
+    pub outbound: Option<bool>,
+    /// The ports that answer without a credential.
+    pub public_ports: BTreeSet<u16>,
+    pub metadata: BTreeMap<String, String>,
+    /// Variables for every command. They are stored encrypted and never shown.
+    pub env: BTreeMap<String, String>,
+}
+
+/// What happens at the deadline. The default is `pause`.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnDeadline {
+    /// Keeps the processes.
+    Pause,
+    /// Keeps only the files.
+    Stop,
+    Remove,
+}
+
+impl From<OnDeadline> for DeadlineAction {
+    fn from(action: OnDeadline) -> Self {
+        match action {
+            OnDeadline::Pause => Self::Pause(Depth::Frozen),
+            OnDeadline::Stop => Self::Pause(Depth::Stopped),
+            OnDeadline::Remove => Self::Remove,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sandbox {
+    pub id: String,
+    pub name: Option<String>,
+    /// `running`, `frozen`, `stopped`, `removed` or `purged`.
+    pub state: String,
+    /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
+    /// `lifetime_ended`, `retention_ended`, `pool_full`, `host_rebooted`, `guest_died` or `reverted`.
+    #[schema(value_type = String)]
+    pub reason: Reason,
+    pub template: String,
+    pub team: String,
+    pub node: String,
+    pub generation: u32,
+    pub cpus: u32,
+    #[schema(value_type = u64)]
+    pub memory_bytes: Size,
+    #[schema(value_type = u64)]
+    pub disk_bytes: Size,
+    /// Only where one sandbox is asked for.
+    #[schema(value_type = Option<u64>)]
+    pub disk_used_bytes: Option<Size>,
+    /// Applies only while the sandbox runs.
+    pub deadline: Option<Timestamp>,
+    pub on_deadline: OnDeadline,
+    pub wake_on_access: bool,
+    /// When an ephemeral sandbox will be purged.
+    pub expires_at: Option<Timestamp>,
+    /// Until when a removed sandbox can be brought back.
+    pub purge_at: Option<Timestamp>,
+    pub outbound: bool,
+    /// Null if all ports are public.
+    pub public_ports: Option<BTreeSet<u16>>,
+    pub metadata: BTreeMap<String, String>,
+    /// How often the sandbox has started without its processes, the first time included.
+    pub boots: u32,
+    /// When the disk was last saved to a store. Null without one.
+    pub saved_at: Option<Timestamp>,
+    /// The age of the oldest write that is not in the store. Null without one.
+    pub save_lag_seconds: Option<Seconds>,
+    pub recovery: Option<Recovery>,
+    pub created_at: Timestamp,
+    /// When the state last changed.
+    pub changed_at: Timestamp,
+}
+
+/// The last time that the sandbox lost its processes although nobody had asked for that.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Recovery {
+    pub at: Timestamp,
+    #[schema(value_type = String)]
+    pub reason: Reason,
+}
+
+impl From<&model::Sandbox> for Sandbox {
+    fn from(record: &model::Sandbox) -> Self {
+        Self {
+            id: record.id.to_string(),
+            name: record.name.clone(),
+            state: record.state.kind().as_str().into(),
+            reason: record.reason,
+            template: record.template_name.clone(),
+            team: record.team.to_string(),
+            node: record.node.to_string(),
+            generation: record.generation,
+            cpus: record.resources.cpus,
+            memory_bytes: record.resources.memory,
+            disk_bytes: record.resources.disk,
+            disk_used_bytes: None,
+            deadline: record.deadline.filter(|_| record.state == State::Running).map(|deadline| deadline.at),
+            on_deadline: match record.on_deadline {
+                DeadlineAction::Pause(Depth::Stopped) => OnDeadline::Stop,
+                DeadlineAction::Pause(_) => OnDeadline::Pause,
+                DeadlineAction::Remove => OnDeadline::Remove,
+            },
+            wake_on_access: record.wake != Wake::Never,
+            expires_at: record.expires_at,
+            purge_at: if let State::Removed { purge_at } = record.state { Some(purge_at) } else { None },
+            outbound: record.network.outbound,
+            public_ports: match &record.network.public_ports {
+                PublicPorts::All => None,
+                PublicPorts::Only(ports) => Some(ports.clone()),
+            },
+            metadata: record.metadata.clone(),
+            boots: record.boots,
+            saved_at: None,
+            save_lag_seconds: None,
+            recovery: record.recovery.map(|recovery| Recovery { at: recovery.at, reason: recovery.reason }),
+            created_at: record.created_at,
+            changed_at: record.changed_at,
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SandboxPage {
+    pub sandboxes: Vec<Sandbox>,
+    /// Pass it as `after` for the next page. Null on the last.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pause {
+    /// `frozen` (the default) keeps the processes, and `stopped` only the files.
+    #[schema(value_type = Option<String>)]
+    pub to: Option<Depth>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Resume {
+    /// For a sandbox that has a deadline, how far ahead it should be at least.
+    pub timeout_seconds: Option<Seconds>,
+    /// Boots from the disk even though the processes were kept.
+    pub discard_memory: bool,
+}
+
+/// What is absent stays as it is.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Resize {
+    pub cpus: Option<u32>,
+    #[schema(value_type = Option<u64>)]
+    pub memory_bytes: Option<Size>,
+    #[schema(value_type = Option<u64>)]
+    pub disk_bytes: Option<Size>,
+}
+
+impl From<Resize> for WantedResources {
+    fn from(Resize { cpus, memory_bytes: memory, disk_bytes: disk }: Resize) -> Self {
+        Self { cpus, memory, disk }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Deadline {
+    /// From now. Null clears the deadline.
+    pub timeout_seconds: Option<Seconds>,
+    pub on_deadline: Option<OnDeadline>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Port {
+    pub port: u16,
+    pub public: bool,
+    pub url: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    /// Counts the sandbox's events from 1.
+    pub sequence: u32,
+    pub at: Timestamp,
+    /// `created`, `frozen`, `thawed`, `stopped`, `booted`, `resized`, `removed`, `undeleted` or `purged`.
+    #[schema(value_type = String)]
+    pub kind: EventKind,
+    #[schema(value_type = String)]
+    pub reason: Reason,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Sample {
+    pub at: Timestamp,
+    /// Of all the sandbox's CPUs together.
+    pub cpu_percent: f32,
+    #[schema(value_type = u64)]
+    pub memory_used_bytes: Size,
+    #[schema(value_type = u64)]
+    pub memory_cache_bytes: Size,
+    #[schema(value_type = u64)]
+    pub disk_used_bytes: Size,
+}
+
+impl From<hibernal_engine::Sample> for Sample {
+    fn from(sample: hibernal_engine::Sample) -> Self {
+        Self {
+            at: sample.at,
+            cpu_percent: sample.cpu_percent,
+            memory_used_bytes: sample.memory_used,
+            memory_cache_bytes: sample.memory_cache,
+            disk_used_bytes: sample.disk_used,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Passes a request to a server in a sandbox, unbuffered in both directions, WebSockets included.
+
+use std::net::SocketAddr;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, HeaderName, UPGRADE};
+use axum::http::uri::PathAndQuery;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
+use axum::response::Response;
+use hibernal_engine::{Sandbox, Token};
+use hyper::client::conn::http1;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use crate::extract::{API_KEY_HEADER, credential, header};
+use crate::refusal::{Refusal, Result};
+use crate::{App, e2b};
+
+const HOP_BY_HOP: [&str; 6] =
+    ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+
+/// The caller has checked that the request may reach the port.
+pub(crate) async fn forward(
+    app: &App,
+    sandbox: &Sandbox,
+    port: u16,
+    mut request: Request,
+) -> Result<Response> {
+    let tunnel = sandbox.dial(port).await?;
+    let from_client = request.extensions_mut().remove::<OnUpgrade>();
+    withhold_credentials(app, sandbox, request.headers_mut());
+    readdress(&mut request, sandbox.host_header(port));
+
+    let no_answer = |error: hyper::Error| {
+        Refusal::new(
+            StatusCode::BAD_GATEWAY,
+            format!("the server on port {port} gave no HTTP answer: {error}"),
+        )
+    };
+    let handshake = http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(tunnel)).await;
+    let (mut sender, connection) = handshake.map_err(no_answer)?;
+    tokio::spawn(connection.with_upgrades());
+    let mut response = sender.send_request(request).await.map_err(no_answer)?;
+
+    let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if let Some(from_client) = from_client.filter(|_| switching) {
+        tokio::spawn(splice(from_client, hyper::upgrade::on(&mut response)));
+    }
+    end_hop(response.headers_mut(), switching);
+    // Python's http.server answers in HTTP/1.0, in which a cut body looks like a whole one.
+    *response.version_mut() = Version::HTTP_11;
+    Ok(response.map(Body::new))
+}
+
+async fn splice(client: OnUpgrade, server: OnUpgrade) {
+    if let Ok((client, server)) = tokio::try_join!(client, server) {
+        drop(tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await);
+    }
+}
+
+/// No credential of Hibernal's enters a sandbox. An application's own, in the same headers, do.
+fn withhold_credentials(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap) {
+    let is_key = |key: Option<&str>| key.is_some_and(|key| app.engine.authenticate(key).is_some());
+    if is_key(credential(headers, "Bearer")) {
+        headers.remove(AUTHORIZATION);
+    }
+    if is_key(header(headers, API_KEY_HEADER)) {
+        headers.remove(API_KEY_HEADER);
+    }
+    if e2b::presents(sandbox, Token::Access, headers) {
+        headers.remove(e2b::ACCESS_TOKEN_HEADER);
+    }
+    for name in [e2b::TRAFFIC_TOKEN_HEADER, e2b::SANDBOX_HEADER, e2b::PORT_HEADER] {
+        headers.remove(name);
+    }
+}
+
+fn readdress(request: &mut Request, host: Option<String>) {
+    *request.uri_mut() =
+        request.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")).into();
+    let peer = request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_string());
+    let headers = request.headers_mut();
+    end_hop(headers, true);
+    if let Some(Ok(peer)) = peer.map(HeaderValue::try_from) {
+        headers.append("x-forwarded-for", peer);
+    }
+    if let Some(Ok(host)) = host.map(HeaderValue::try_from)
+        && let Some(original) = headers.insert(HOST, host)
+    {
+        headers.entry("x-forwarded-host").or_insert(original);
+    }
+}
+
+/// Drops the headers that describe only the connection on which they came.
+fn end_hop(headers: &mut HeaderMap, may_upgrade: bool) {
+    let upgrade = headers.get(UPGRADE).filter(|_| may_upgrade).cloned();
+    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed = listed.flat_map(|names| names.split(',')).filter_map(|name| name.trim().parse().ok());
+    for name in listed.chain(HOP_BY_HOP.map(HeaderName::from_static)).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+    if let Some(upgrade) = upgrade {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(UPGRADE, upgrade);
+    }
+}

@@ -1,0 +1,146 @@
+//! The server's settings. Each is declared once, and is a flag, a `HIBERNAL_*` variable and a key of the file.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
+use hibernal_engine::model::Size;
+use hibernal_engine::{Settings, parse_duration};
+
+use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
+use crate::{Arguments, Command};
+
+const MAX_FILE: Size = Size::mib(1);
+
+#[derive(Debug, Args)]
+pub(crate) struct Options {
+    /// A TOML file whose keys are these flags' names. Flags win over variables, and both over the file
+    #[arg(long, env = "HIBERNAL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to serve every API
+    #[arg(long, env = "HIBERNAL_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
+    listen: String,
+    /// Ports are reached as <port>-<id>.<DOMAIN> [default: localhost and the port of --listen]
+    #[arg(long, env = "HIBERNAL_DOMAIN")]
+    domain: Option<String>,
+    /// The CPUs of a sandbox that asks for no number [default: 2]
+    #[arg(long, env = "HIBERNAL_DEFAULT_CPUS", value_name = "COUNT")]
+    default_cpus: Option<u32>,
+    /// The memory of a sandbox that asks for no size [default: 1GiB]
+    #[arg(long, env = "HIBERNAL_DEFAULT_MEMORY", value_name = "SIZE")]
+    default_memory: Option<Size>,
+    /// The disk of a sandbox that asks for no size [default: 10GiB]
+    #[arg(long, env = "HIBERNAL_DEFAULT_DISK", value_name = "SIZE")]
+    default_disk: Option<Size>,
+    /// The most processes and threads in one sandbox [default: 4096]
+    #[arg(long, env = "HIBERNAL_PIDS", value_name = "COUNT", value_parser = clap::value_parser!(u32).range(16..=1 << 22))]
+    pids: Option<u32>,
+    /// How many booted sandboxes wait for each kind in recent use [default: 4]
+    #[arg(long, env = "HIBERNAL_SPARES", value_name = "COUNT", value_parser = clap::value_parser!(u16).range(..=256))]
+    spares: Option<u16>,
+    /// How long a removed sandbox can be brought back [default: 24h]
+    #[arg(long, env = "HIBERNAL_UNDELETE_PERIOD", value_name = "DURATION", value_parser = parse_duration)]
+    undelete_period: Option<Duration>,
+    /// An empty block device for the pool, instead of a loop file in the data directory
+    #[arg(long, env = "HIBERNAL_POOL_DEVICE", value_name = "DEVICE", value_hint = ValueHint::FilePath)]
+    pool_device: Option<PathBuf>,
+    /// The most that the loop file may grow to [default: what the host has]
+    #[arg(long, env = "HIBERNAL_POOL_MAX", value_name = "SIZE")]
+    pool_max: Option<Size>,
+    /// What the loop file leaves free on the host [default: 1GiB]
+    #[arg(long, env = "HIBERNAL_HOST_RESERVE", value_name = "SIZE")]
+    host_reserve: Option<Size>,
+    /// Make sandboxes from E2B's SDKs pause at their timeout and wake on access, instead of being killed
+    #[arg(
+        long, env = "HIBERNAL_E2B_PERSIST", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+        default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new(),
+        hide_possible_values = true,
+    )]
+    e2b_persist: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Config {
+    pub(crate) listen: String,
+    pub(crate) domain: Option<String>,
+    pub(crate) e2b_persist: bool,
+    pub(crate) engine: Settings,
+}
+
+pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
+    let (options, location) = match &options.config {
+        Some(path) => {
+            with_file(path).with_context(|| format!("cannot use the settings in {}", path.display()))?
+        }
+        None => (options, location),
+    };
+    let is_host = |domain: &String| {
+        !domain.is_empty() && domain.chars().all(|c| c.is_ascii_alphanumeric() || ".-:".contains(c))
+    };
+    ensure!(
+        options.domain.iter().all(is_host),
+        "the domain is a bare host name, such as sandboxes.example.com:8700"
+    );
+    let mut engine = Settings::new(location.data_dir);
+    let defaults = &mut engine.default_resources;
+    defaults.cpus = options.default_cpus.unwrap_or(defaults.cpus);
+    defaults.memory = options.default_memory.unwrap_or(defaults.memory);
+    defaults.disk = options.default_disk.unwrap_or(defaults.disk);
+    let engine = Settings {
+        // Not a flag, since every user of the machine can read those.
+        admin_key: crate::client::variable(API_KEY_VARIABLE),
+        pids: options.pids.unwrap_or(engine.pids),
+        spares: options.spares.map_or(engine.spares, usize::from),
+        undelete_period: options.undelete_period.unwrap_or(engine.undelete_period),
+        pool_device: options.pool_device,
+        pool_max: options.pool_max,
+        host_reserve: options.host_reserve.unwrap_or(engine.host_reserve),
+        ..engine
+    };
+    Ok(Config { listen: options.listen, domain: options.domain, e2b_persist: options.e2b_persist, engine })
+}
+
+/// Parses the command line again, with the file's values as the defaults.
+fn with_file(path: &Path) -> Result<(Options, Location)> {
+    let mut command = Arguments::command();
+    for (key, value) in read_table(path)? {
+        let id = key.replace('-', "_");
+        let serve = command.find_subcommand("serve").into_iter().flat_map(clap::Command::get_arguments);
+        let known: Vec<_> =
+            command.get_arguments().chain(serve).filter(|flag| flag.get_id() != "config").collect();
+        let Some(flag) = known.iter().find(|flag| flag.get_id() == &id) else {
+            let names: Vec<_> = known.iter().map(|flag| flag.get_id().as_str()).collect();
+            bail!("{key:?} is no setting; there are {}", names.join(", "));
+        };
+        let text = match value {
+            toml::Value::String(text) => text,
+            toml::Value::Array(_) | toml::Value::Table(_) => bail!("{key} takes a single value"),
+            other => other.to_string(),
+        };
+        let value = match flag.get_value_hint() {
+            ValueHint::DirPath | ValueHint::FilePath if !text.is_empty() => {
+                path.with_file_name("").join(text).into()
+            }
+            _ => std::ffi::OsString::from(text),
+        };
+        let is_global = flag.is_global_set();
+        let set = |command: clap::Command| command.mut_arg(&id, |flag| flag.default_value(&value));
+        command = if is_global { set(command) } else { command.mut_subcommand("serve", set) };
+    }
+    let parsed = command.try_get_matches().and_then(|matches| Arguments::from_arg_matches(&matches));
+    let first_line = |error: clap::Error| {
+        anyhow!("{}", error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "))
+    };
+    match parsed.map_err(first_line)? {
+        Arguments { command: Command::Serve(options), location } => Ok((*options, location)),
+        _ => bail!("only the server has a settings file"),
+    }
+}
+
+fn read_table(path: &Path) -> Result<toml::Table> {
+    ensure!(path.metadata()?.len() <= MAX_FILE.0, "the file is larger than {MAX_FILE}");
+    let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
+    Ok(text.context("the file is not UTF-8; save it in that encoding")?.parse()?)
+}

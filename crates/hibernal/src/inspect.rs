@@ -1,0 +1,175 @@
+//! Commands that report on sandboxes. None wakes one.
+
+use anyhow::Result;
+use clap::Subcommand;
+use hibernal_api::wire::{self, Event, Sandbox, SandboxPage};
+use hibernal_engine::MAX_PAGE;
+use hibernal_engine::model::StateKind;
+
+use crate::client::{Call, Client};
+use crate::print::{self, Format, time, words};
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// List sandboxes, newest first
+    Ls {
+        /// Only those in this state
+        #[arg(long)]
+        state: Vec<String>,
+        /// Also those that were removed or purged
+        #[arg(long, short, conflicts_with = "state")]
+        all: bool,
+        /// Only those with this label
+        #[arg(long, value_name = "KEY=VALUE")]
+        metadata: Vec<String>,
+        /// Print only ids
+        #[arg(long, short, conflicts_with = "json")]
+        quiet: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Describe a sandbox
+    Info {
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List a sandbox's running commands, newest first
+    Ps {
+        id: String,
+        /// Also those that have ended, up to 1000
+        #[arg(long, short)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List what has happened to a sandbox
+    Events {
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+impl Command {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Ls { state, all, metadata, quiet, format } => {
+                let states =
+                    if all { StateKind::ALL.map(|state| state.as_str().into()).into() } else { state };
+                let states = states.into_iter().map(|state| ("state", state));
+                let filter: Vec<_> =
+                    states.chain(metadata.into_iter().map(|pair| ("metadata", pair))).collect();
+                let sandboxes = sandboxes(client, &filter).await?;
+                if quiet {
+                    return sandboxes.iter().try_for_each(|sandbox| print::line(&sandbox.id));
+                }
+                let heading = ["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"];
+                format.show(&sandboxes, &heading, |all| all.iter().map(sandbox_row).collect())
+            }
+            Self::Info { id, format } => {
+                format.show_facts(&client.get(&["sandboxes", &id]).fetch().await?, facts)
+            }
+            Self::Ps { id, all, format } => {
+                let request = client.get(&["sandboxes", &id, "commands"]).query(&[("running", !all)]);
+                let commands: Vec<wire::Command> = request.query(&[("limit", MAX_PAGE)]).fetch().await?;
+                let heading = ["ID", "PID", "USER", "STARTED", "STATUS", "COMMAND"];
+                format.show(&commands, &heading, |all| all.iter().map(command_row).collect())
+            }
+            Self::Events { id, format } => {
+                let row = |event: &Event| vec![time(event.at), words(&event.kind), words(&event.reason)];
+                format.show(&events(client, &id).await?, &["TIME", "EVENT", "REASON"], |all| {
+                    all.iter().map(row).collect()
+                })
+            }
+        }
+    }
+}
+
+async fn sandboxes(client: &Client, filter: &[(&str, String)]) -> Result<Vec<Sandbox>> {
+    let (mut all, mut after) = (Vec::new(), None::<String>);
+    loop {
+        let request = client.get(&["sandboxes"]).query(filter).query(&[("limit", MAX_PAGE)]);
+        let page: SandboxPage = request.query(&[("after", after)]).fetch().await?;
+        all.extend(page.sandboxes);
+        after = page.next;
+        if after.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
+async fn events(client: &Client, id: &str) -> Result<Vec<Event>> {
+    let mut all = Vec::<Event>::new();
+    loop {
+        let page = [("after", all.last().map_or(0, |event| event.sequence)), ("limit", MAX_PAGE)];
+        let page: Vec<Event> = client.get(&["sandboxes", id, "events"]).query(&page).fetch().await?;
+        if page.is_empty() {
+            return Ok(all);
+        }
+        all.extend(page);
+    }
+}
+
+fn sandbox_row(sandbox: &Sandbox) -> Vec<String> {
+    vec![
+        sandbox.id.clone(),
+        sandbox.name.clone().unwrap_or_else(|| "-".into()),
+        sandbox.state.clone(),
+        sandbox.template.clone(),
+        sandbox.cpus.to_string(),
+        sandbox.memory_bytes.to_string(),
+        time(sandbox.created_at),
+    ]
+}
+
+fn command_row(command: &wire::Command) -> Vec<String> {
+    let status = command.exit.as_ref().map_or("running".into(), |exit| match exit.code {
+        Some(code) => format!("{} ({code})", words(&exit.reason)),
+        None => words(&exit.reason),
+    });
+    let argv = command.argv.iter().map(|argument| print::quoted(argument)).collect::<Vec<_>>().join(" ");
+    let argv = if argv.chars().count() > 100 { format!("{argv:.99}…") } else { argv };
+    vec![
+        command.id.clone(),
+        command.pid.to_string(),
+        command.user.clone(),
+        time(command.started_at),
+        status,
+        argv,
+    ]
+}
+
+fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
+    let listed = |items: Vec<String>| Some(items.join(", ")).filter(|text| !text.is_empty());
+    let used = sandbox.disk_used_bytes.map(|used| format!("{used} of ")).unwrap_or_default();
+    let ports = sandbox.public_ports.as_ref().map(|ports| ports.iter().map(u16::to_string).collect());
+    vec![
+        ("id", Some(sandbox.id.clone())),
+        ("name", sandbox.name.clone()),
+        (
+            "state",
+            Some(format!(
+                "{} since {} ({})",
+                sandbox.state,
+                time(sandbox.changed_at),
+                words(&sandbox.reason)
+            )),
+        ),
+        ("template", Some(sandbox.template.clone())),
+        ("created", Some(time(sandbox.created_at))),
+        ("cpus", Some(sandbox.cpus.to_string())),
+        ("memory", Some(sandbox.memory_bytes.to_string())),
+        ("disk", Some(format!("{used}{}", sandbox.disk_bytes))),
+        ("deadline", sandbox.deadline.map(|at| format!("{} at {}", words(&sandbox.on_deadline), time(at)))),
+        ("expires", sandbox.expires_at.map(time)),
+        ("undelete until", sandbox.purge_at.map(time)),
+        ("outbound", (!sandbox.outbound).then(|| "off".into())),
+        ("public ports", ports.map_or(Some("all".into()), listed)),
+        ("metadata", listed(sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect())),
+        (
+            "processes lost",
+            sandbox.recovery.as_ref().map(|loss| format!("{} ({})", time(loss.at), words(&loss.reason))),
+        ),
+    ]
+}

@@ -1,0 +1,250 @@
+//! Commands that make, change and end sandboxes.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand, ValueEnum};
+use hibernal_api::wire::{Deadline, NewSandbox, OnDeadline, Pause, Port, Resize, Resume, Sandbox, Seconds};
+use hibernal_engine::model::{Depth, Size};
+use hibernal_engine::parse_duration;
+use reqwest::RequestBuilder;
+
+use crate::client::{Call, Client};
+use crate::print;
+
+const EPHEMERAL_LIFETIME: Seconds = Seconds(Duration::from_hours(1));
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Create a sandbox and print its id
+    Create(Box<Create>),
+    /// Put sandboxes to sleep
+    Pause {
+        #[command(flatten)]
+        targets: Targets,
+        /// How deeply
+        #[arg(long, value_enum, default_value = "frozen")]
+        to: Sleep,
+    },
+    /// Wake sandboxes
+    Resume {
+        #[command(flatten)]
+        targets: Targets,
+        /// Boot from the disk even though the processes were kept
+        #[arg(long)]
+        no_memory: bool,
+    },
+    /// Change a sandbox's limits
+    Resize {
+        id: String,
+        #[command(flatten)]
+        sizes: Sizes,
+    },
+    /// Set a sandbox's deadline, or clear it
+    Deadline {
+        id: String,
+        /// From now, such as 10min
+        #[arg(value_parser = seconds, required_unless_present = "clear")]
+        timeout: Option<Seconds>,
+        #[arg(long, conflicts_with = "timeout")]
+        clear: bool,
+        /// What happens at the deadline
+        #[arg(long, value_enum, value_name = "ACTION")]
+        on_deadline: Option<Action>,
+    },
+    /// Print the URL of a sandbox's port
+    Port {
+        id: String,
+        port: u16,
+        /// Let anyone who has the URL reach it
+        #[arg(long)]
+        publish: bool,
+        /// Make it need the API key again
+        #[arg(long, conflicts_with = "publish")]
+        unpublish: bool,
+    },
+    /// Remove sandboxes; for a day, undelete can bring them back
+    Rm {
+        #[command(flatten)]
+        targets: Targets,
+        /// Delete their disks now
+        #[arg(long)]
+        purge: bool,
+    },
+    /// Bring removed sandboxes back, stopped
+    Undelete(Targets),
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Create {
+    /// [default: base]
+    #[arg(long, short)]
+    template: Option<String>,
+    /// A name that can be used instead of the id
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    sizes: Sizes,
+    /// Purge the sandbox after its lifetime, or as soon as it is removed
+    #[arg(long)]
+    ephemeral: bool,
+    /// Implies --ephemeral [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    lifetime: Option<Seconds>,
+    /// Set a deadline this far ahead
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    timeout: Option<Seconds>,
+    /// What happens at the deadline [default: pause]
+    #[arg(long, value_enum, value_name = "ACTION")]
+    on_deadline: Option<Action>,
+    /// Keep a sleeping sandbox asleep until it is resumed
+    #[arg(long)]
+    no_wake: bool,
+    /// Cut the sandbox off from the internet
+    #[arg(long)]
+    no_outbound: bool,
+    /// Let anyone who has its URL reach this port
+    #[arg(long, value_name = "PORT")]
+    publish: Vec<u16>,
+    /// A variable for every command
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// A label by which to find the sandbox
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<(String, String)>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Sizes {
+    #[arg(long, value_name = "COUNT")]
+    cpus: Option<u32>,
+    /// Such as 512MiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Size>,
+    /// Such as 10GiB
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Size>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Targets {
+    /// Ids or names
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum Sleep {
+    /// Keep the processes, in RAM
+    Frozen,
+    /// Keep only the files
+    Stopped,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum Action {
+    Pause,
+    Stop,
+    Remove,
+}
+
+impl From<Action> for OnDeadline {
+    fn from(action: Action) -> Self {
+        match action {
+            Action::Pause => Self::Pause,
+            Action::Stop => Self::Stop,
+            Action::Remove => Self::Remove,
+        }
+    }
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Seconds, String> {
+    parse_duration(text).map(Seconds)
+}
+
+pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("it has no \"=\"")
+}
+
+impl Targets {
+    /// One failure does not keep the rest from being tried.
+    async fn each(self, request: impl Fn(&str) -> RequestBuilder) -> Result<()> {
+        let mut failures = Vec::new();
+        for id in &self.ids {
+            failures.extend(request(id).call().await.err().map(|error| format!("{error:#}")));
+        }
+        ensure!(failures.is_empty(), failures.join("\nhibernal: "));
+        Ok(())
+    }
+}
+
+impl Create {
+    fn request(self) -> NewSandbox {
+        NewSandbox {
+            template: self.template,
+            name: self.name,
+            cpus: self.sizes.cpus,
+            memory_bytes: self.sizes.memory,
+            disk_bytes: self.sizes.disk,
+            timeout_seconds: self.timeout,
+            on_deadline: self.on_deadline.map(Into::into),
+            wake_on_access: Some(!self.no_wake),
+            lifetime_seconds: self.lifetime.or(self.ephemeral.then_some(EPHEMERAL_LIFETIME)),
+            outbound: Some(!self.no_outbound),
+            public_ports: self.publish.into_iter().collect(),
+            metadata: self.metadata.into_iter().collect(),
+            env: self.env.into_iter().collect(),
+        }
+    }
+}
+
+impl Command {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let act = |id: &str, verb| client.post(&["sandboxes", id, verb]);
+        match self {
+            Self::Create(create) => {
+                print::line(client.post(&["sandboxes"]).json(&create.request()).fetch::<Sandbox>().await?.id)
+            }
+            Self::Pause { targets, to } => {
+                let to = Some(match to {
+                    Sleep::Frozen => Depth::Frozen,
+                    Sleep::Stopped => Depth::Stopped,
+                });
+                targets.each(|id| act(id, "pause").json(&Pause { to })).await
+            }
+            Self::Resume { targets, no_memory } => {
+                targets
+                    .each(|id| {
+                        act(id, "resume").json(&Resume { discard_memory: no_memory, ..Resume::default() })
+                    })
+                    .await
+            }
+            Self::Resize { id, sizes: Sizes { cpus, memory, disk } } => {
+                ensure!(cpus.is_some() || memory.or(disk).is_some(), "give --cpus, --memory or --disk");
+                act(&id, "resize")
+                    .json(&Resize { cpus, memory_bytes: memory, disk_bytes: disk })
+                    .call()
+                    .await
+                    .map(drop)
+            }
+            Self::Deadline { id, timeout, on_deadline, .. } => {
+                let deadline =
+                    Deadline { timeout_seconds: timeout, on_deadline: on_deadline.map(Into::into) };
+                client.put(&["sandboxes", &id, "deadline"]).json(&deadline).call().await.map(drop)
+            }
+            Self::Port { id, port, publish, unpublish } => {
+                let path = ["sandboxes", &id, "ports", &port.to_string()];
+                let request = match (publish, unpublish) {
+                    (true, _) => client.put(&path),
+                    (_, true) => client.delete(&path),
+                    _ => client.get(&path),
+                };
+                print::line(request.fetch::<Port>().await?.url)
+            }
+            Self::Rm { targets, purge } => {
+                targets.each(|id| client.delete(&["sandboxes", id]).query(&[("purge", purge)])).await
+            }
+            Self::Undelete(targets) => targets.each(|id| act(id, "undelete")).await,
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Commands about the machine and its server.
+
+use anyhow::{Result, ensure};
+use hibernal_api::wire::ServerStatus;
+use serde::Serialize;
+
+use crate::client::{Call, Client};
+use crate::print::{self, Format};
+
+#[derive(Serialize)]
+struct Finding {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+}
+
+pub(crate) fn doctor(format: Format) -> Result<()> {
+    let findings: Vec<_> = hibernal_engine::doctor::checks()
+        .into_iter()
+        .map(|check| Finding {
+            name: check.name,
+            ok: check.result.is_ok(),
+            detail: check.result.unwrap_or_else(|e| e),
+        })
+        .collect();
+    let row = |found: &Finding| {
+        vec![if found.ok { "ok" } else { "FAIL" }.into(), found.name.into(), found.detail.clone()]
+    };
+    format.show(&findings, &[], |findings| findings.iter().map(row).collect())?;
+    ensure!(findings.iter().all(|found| found.ok), "this machine cannot run sandboxes yet");
+    Ok(())
+}
+
+pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
+    format.show_facts(&client.get(&["status"]).fetch::<ServerStatus>().await?, |status| {
+        let counts: Vec<_> =
+            status.sandboxes.iter().map(|(state, count)| format!("{count} {state}")).collect();
+        let facts = [
+            ("server", format!("{}, version {}, node {}", client.url, status.version, status.node)),
+            ("started", print::time(status.started_at)),
+            ("host", format!("{} CPUs, {}", status.cpus, status.memory_bytes)),
+            ("pool", format!("{} free of {}, on {}", status.pool_free_bytes, status.pool_bytes, status.pool)),
+            ("sandboxes", if counts.is_empty() { "none".into() } else { counts.join(", ") }),
+            ("spares", status.spares.to_string()),
+        ];
+        facts.into_iter().map(|(name, fact)| (name, Some(fact))).collect()
+    })
+}
+
+pub(crate) async fn env(client: &Client) -> Result<()> {
+    let status: ServerStatus = client.get(&["status"]).fetch().await?;
+    let exports = [
+        ("HIBERNAL_URL", &client.url),
+        ("HIBERNAL_API_KEY", &client.key),
+        ("E2B_API_URL", &client.url),
+        ("E2B_SANDBOX_URL", &client.url),
+        // Without these two, some calls would go to E2B's cloud.
+        ("E2B_VOLUME_API_URL", &client.url),
+        ("E2B_DOMAIN", &status.domain),
+        ("E2B_API_KEY", &client.key),
+    ];
+    exports
+        .into_iter()
+        .try_for_each(|(name, value)| print::line(format!("export {name}={}", print::quoted(value))))
+}

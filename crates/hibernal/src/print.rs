@@ -1,0 +1,82 @@
+//! Standard output, for people and for programs.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Args;
+use comfy_table::{Table, presets};
+use jiff::Timestamp;
+use serde::Serialize;
+
+#[derive(Debug, Clone, Copy, Args)]
+pub(crate) struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Format {
+    /// Prints `value`, or the table that `rows` makes of it.
+    pub(crate) fn show<T: Serialize>(
+        self,
+        value: &T,
+        heading: &[&str],
+        rows: impl FnOnce(&T) -> Vec<Vec<String>>,
+    ) -> Result<()> {
+        if self.json {
+            return line(serde_json::to_string_pretty(value)?);
+        }
+        let mut table = Table::new();
+        table.load_preset(presets::NOTHING);
+        if !heading.is_empty() {
+            table.add_row(heading);
+        }
+        table.add_rows(rows(value).iter().map(|row| row.iter().map(|cell| harmless(cell))));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+        }
+        line(table.trim_fmt())
+    }
+
+    /// Prints `value`, or a line for each of its facts that is present.
+    pub(crate) fn show_facts<T: Serialize>(
+        self,
+        value: &T,
+        facts: impl FnOnce(&T) -> Vec<(&'static str, Option<String>)>,
+    ) -> Result<()> {
+        let row = |(name, fact): (&str, Option<String>)| Some(vec![name.into(), fact?]);
+        self.show(value, &[], |value| facts(value).into_iter().filter_map(row).collect())
+    }
+}
+
+/// Unlike `println!`, it does not panic when the reader has gone.
+pub(crate) fn line(text: impl Display) -> Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+/// Text from a sandbox must not steer the terminal.
+fn harmless(text: &str) -> String {
+    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+}
+
+pub(crate) fn harmless_lines(text: &str) -> String {
+    text.lines().map(harmless).collect::<Vec<_>>().join("\n")
+}
+
+pub(crate) fn time(at: Timestamp) -> String {
+    format!("{at:.0}")
+}
+
+/// `in_snake_case` as words.
+pub(crate) fn words(value: &impl Serialize) -> String {
+    hibernal_api::wire::word(value).replace('_', " ")
+}
+
+/// As a POSIX shell would need it.
+pub(crate) fn quoted(text: &str) -> String {
+    match !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:=@,+%".contains(c)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}

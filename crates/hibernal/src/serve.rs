@@ -1,0 +1,64 @@
+//! `hibernal serve`.
+
+use std::io::IsTerminal;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use hibernal_engine::Engine;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::client::{URL_FILE, variable};
+use crate::config::Config;
+
+const BACKLOG: u32 = 4096;
+
+#[tokio::main]
+pub(crate) async fn run(config: Config) -> Result<()> {
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(variable("HIBERNAL_LOG").as_deref().unwrap_or("warn,hibernal=info")))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .init();
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let listener =
+        listen(&config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
+    let mut address = listener.local_addr()?;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    let url_file = config.engine.data_directory.join(URL_FILE);
+    let engine = Engine::open(config.engine).await?;
+    // On a full disk the server must still start, so that sandboxes can be removed.
+    let url = format!("http://{address}\n");
+    if std::fs::read_to_string(&url_file).ok().as_ref() != Some(&url)
+        && let Err(error) = std::fs::write(&url_file, url)
+    {
+        tracing::warn!("cannot write {}, so clients need HIBERNAL_URL: {error}", url_file.display());
+    }
+
+    tracing::info!("listening on http://{address}; \"hibernal env\" prints what clients need");
+    let domain = config.domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
+    let stop = async {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        tracing::info!("shutting down; sandboxes keep running");
+    };
+    let api = hibernal_api::Config { domain, e2b_persist: config.e2b_persist };
+    hibernal_api::serve(listener, engine.clone(), api, stop).await;
+    engine.shutdown().await.context("cannot shut down cleanly")
+}
+
+async fn listen(address: &str) -> Result<TcpListener> {
+    let found =
+        tokio::net::lookup_host(address).await.context(r#"an address looks like "127.0.0.1:8700""#)?;
+    let address = found.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(BACKLOG)?)
+}

@@ -50,7 +50,31 @@ struct VolumeArgsV2 {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Qgroup(u64);
 
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Usage {
+    pub(crate) written: u64,
+    pub(crate) unwritten: u64,
+}
+
 impl Qgroup {
+    /// The parent of all level-1 qgroups.
+    pub(crate) const POOL: Self = Self(2 << 48 | 0x6869_6265);
+
+    /// `qgroups` is their directory in sysfs.
+    pub(crate) fn directory(self, qgroups: &Path) -> PathBuf {
+        qgroups.join(format!("{}_{}", self.0 >> 48, self.0 & ((1 << 48) - 1)))
+    }
+
+    pub(crate) fn usage(self, qgroups: &Path) -> io::Result<Usage> {
+        let read = |name| {
+            std::fs::read_to_string(self.directory(qgroups).join(name))?
+                .trim()
+                .parse()
+                .map_err(io::Error::other)
+        };
+        Ok(Usage { written: read("referenced")?, unwritten: read("rsv_data")? })
+    }
+
     /// A level-1 qgroup. Space stays charged to the subvolume that wrote it even when only a snapshot holds
     /// it, so a limit belongs on a group that a disk's later subvolumes can join.
     pub(crate) fn parent(id: u64) -> Self {
@@ -140,6 +164,10 @@ pub(crate) fn create_qgroup(pool: &Path, qgroup: Qgroup) -> io::Result<()> {
 
 pub(crate) fn limit_qgroup(pool: &Path, qgroup: Qgroup, bytes: u64) -> io::Result<()> {
     ioctl(pool, QGROUP_LIMIT, &mut [qgroup.0, LIMIT_MAX_REFERENCED, bytes, 0, 0, 0])
+}
+
+pub(crate) fn attach_qgroup(pool: &Path, child: Qgroup, parent: Qgroup) -> io::Result<()> {
+    ioctl(pool, QGROUP_ASSIGN, &mut [1, child.0, parent.0])
 }
 
 pub(crate) fn detach_qgroup(pool: &Path, child: Qgroup, parent: Qgroup) -> io::Result<()> {

@@ -10,17 +10,21 @@
 
 mod backing;
 mod btrfs;
+mod ceiling;
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use self::backing::Backing;
 pub use self::backing::{PoolConfig, Space, check_btrfs, check_programs, space};
 use self::btrfs::Qgroup;
+pub use self::ceiling::BootRoom;
+use self::ceiling::{BOOT_SLACK, Ceiling};
 
 const FORMAT: &str = "1";
 const TEMPLATES: &str = "templates";
@@ -35,6 +39,7 @@ pub struct Pool {
     root: PathBuf,
     /// Where the kernel shows this filesystem's qgroups.
     qgroups: PathBuf,
+    ceiling: Arc<Ceiling>,
 }
 
 /// The directories that make up a sandbox's root.
@@ -57,7 +62,12 @@ impl Pool {
             btrfs::enable_simple_quotas(&root)
                 .context("cannot enable simple quotas, which need Linux 6.7")?;
         }
-        Ok(Self { backing, root, qgroups })
+        Ok(Self {
+            ceiling: Ceiling::open(&root, &qgroups).context("cannot set the pool's quota")?,
+            backing,
+            root,
+            qgroups,
+        })
     }
 
     /// Unmounts what `open` mounted. No sandbox may be running.
@@ -68,11 +78,12 @@ impl Pool {
     /// Grows a loop file that is running short, and returns the space in the pool.
     pub fn maintain(&self) -> Result<Space> {
         self.backing.maintain(&self.root).context("cannot grow the pool")?;
+        self.ceiling.fit()?;
         self.space()
     }
 
     pub fn space(&self) -> Result<Space> {
-        space(&self.root)
+        self.ceiling.space()
     }
 
     /// The most that the pool could ever hold.
@@ -88,10 +99,15 @@ impl Pool {
         self.root.join(kind).join(format!("{id:012x}"))
     }
 
+    fn create_qgroup(&self, id: u64) -> Result<()> {
+        btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
+        Ok(btrfs::attach_qgroup(&self.root, Qgroup::parent(id), Qgroup::POOL)?)
+    }
+
     /// Returns the empty directory to fill with at most `limit` bytes.
     pub fn begin_template(&self, id: u64, limit: u64) -> Result<PathBuf> {
         let path = self.path(TEMPLATES, id);
-        btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
+        self.create_qgroup(id)?;
         btrfs::create_subvolume(&path, None, Qgroup::parent(id)).context("cannot make a subvolume")?;
         self.set_quota(id, limit)?;
         let root = path.join("root");
@@ -117,7 +133,7 @@ impl Pool {
     /// their inodes independently and overlayfs shows both layers as one device, so in a fresh subvolume new
     /// files would get the numbers of template files, and `cp` would take two unrelated files for the same.
     pub fn create_disk(&self, id: u64, template: u64) -> Result<()> {
-        btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
+        self.create_qgroup(id)?;
         btrfs::create_subvolume(
             &self.path(DISKS, id),
             Some(&self.path(TEMPLATES, template)),
@@ -141,11 +157,14 @@ impl Pool {
 
     /// Counts data that is not yet written out too.
     pub fn usage(&self, id: u64) -> Result<u64> {
-        let read = |name: &str| {
-            let path = self.qgroups.join(format!("1_{id}")).join(name);
-            anyhow::Ok(fs::read_to_string(path)?.trim().parse::<u64>()?)
-        };
-        Ok(read("referenced").context("cannot read the disk's usage")? + read("rsv_data")?)
+        let usage = Qgroup::parent(id).usage(&self.qgroups).context("cannot read the disk's usage")?;
+        Ok(usage.written + usage.unwritten)
+    }
+
+    /// Lets a disk be mounted however full it or the pool is. Set its quota again afterwards.
+    pub fn make_room_to_boot(&self, id: u64, quota: u64) -> Result<BootRoom> {
+        self.set_quota(id, self.usage(id)?.max(quota) + BOOT_SLACK)?;
+        self.ceiling.boot_room()
     }
 
     /// Brings `usage` up to date with deletions. It waits for a commit of the whole pool.

@@ -9,19 +9,15 @@ use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::{Instance, Layers, Limits};
 
 use crate::guest::Guest;
-use crate::model::{Resources, SandboxId, Size, SubvolumeId};
+use crate::model::{Resources, SandboxId, SubvolumeId};
 use crate::{Engine, Result, crash};
 
-/// Mounting an overlay writes a little, so a full disk gets this much more room while it boots.
-const BOOT_SLACK: Size = Size::mib(64);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What is fixed when a sandbox boots.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
     pub(crate) template: SubvolumeId,
-    /// It decides the size of `/dev/shm`.
-    pub(crate) memory: Size,
     pub(crate) outbound: bool,
 }
 
@@ -89,14 +85,15 @@ impl Engine {
         shape: Shape,
         resources: Resources,
     ) -> Result<Booted> {
-        let layers = self.with_pool(move |pool| {
-            pool.set_quota(disk.0, pool.usage(disk.0)?.max(resources.disk.0) + BOOT_SLACK.0)?;
-            let hibernal_disk::Layers { lower, upper, work } = pool.layers(disk.0, shape.template.0);
-            Ok(Layers { lower, upper, work })
-        });
-        let instance = self.runtime.boot(id.as_str(), layers.await?, self.limits(resources)).await?;
+        let room = self.with_pool(move |pool| pool.make_room_to_boot(disk.0, resources.disk.0)).await?;
+        let hibernal_disk::Layers { lower, upper, work } = self.pool.layers(disk.0, shape.template.0);
+        let instance =
+            self.runtime.boot(id.as_str(), Layers { lower, upper, work }, self.limits(resources)).await?;
         crash::point("boot.launched");
-        let quota = self.with_pool(move |pool| pool.set_quota(disk.0, resources.disk.0));
+        let quota = self.with_pool(move |pool| {
+            drop(room);
+            pool.set_quota(disk.0, resources.disk.0)
+        });
         let network = async { Ok(self.network.attach(instance.network_namespace()?, shape.outbound).await?) };
         match tokio::try_join!(quota, network, greet(&*instance)) {
             Ok(((), (), guest)) => {

@@ -73,8 +73,7 @@ impl Engine {
                 engine.grant(new.resources, engine.default_resources()),
                 engine.require_room(),
             )?;
-            let shape =
-                Shape { template: template.id, memory: resources.memory, outbound: new.network.outbound };
+            let shape = Shape { template: template.id, outbound: new.network.outbound };
             let unclaimed = engine.obtain(shape, resources).await?;
             match engine.describe(&unclaimed, template, resources, new) {
                 Ok(record) => engine.claim(unclaimed, Arc::new(record)).await,

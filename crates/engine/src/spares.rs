@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::boot::{Shape, Unclaimed};
-use crate::model::{Resources, TeamId};
+use crate::model::TeamId;
 use crate::{BASE_TEMPLATE, Engine, Result};
 
 /// Spares are kept for this many of the most recently used shapes.
@@ -48,11 +48,7 @@ impl Engine {
     pub(crate) async fn prime_spares(&self) -> Result<()> {
         let _in_use = self.template_use.read().await;
         if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE).await? {
-            self.spares.want(Shape {
-                template: base.id,
-                memory: self.default_resources().memory,
-                outbound: true,
-            });
+            self.spares.want(Shape { template: base.id, outbound: true });
         }
         Ok(())
     }
@@ -79,8 +75,7 @@ impl Engine {
             return Ok(false);
         };
         self.require_room().await?;
-        let spare =
-            self.prepare(shape, Resources { memory: shape.memory, ..self.default_resources() }).await?;
+        let spare = self.prepare(shape, self.default_resources()).await?;
         // Only this task and the holder of `template_use` remove a shelf, so it is still there.
         let mut shelves = self.spares.shelves.lock();
         shelves

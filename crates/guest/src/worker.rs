@@ -50,6 +50,7 @@ impl Drop for Loan<'_> {
 pub(crate) struct Worker {
     pub(crate) pid: Pid,
     pub(crate) socket: tokio::net::UnixStream,
+    pub(crate) kill_on_drop: bool,
     workers: Rc<Workers>,
 }
 
@@ -62,7 +63,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.is_unreaped() {
+        if self.kill_on_drop && self.is_unreaped() {
             let _ = rustix::process::kill_process(self.pid, Signal::KILL);
         }
     }
@@ -119,7 +120,7 @@ impl Workers {
             exit(0)
         };
         self.unreaped.borrow_mut().insert(pid);
-        Ok(Worker { pid, socket, workers: self.clone() })
+        Ok(Worker { pid, socket, kill_on_drop: true, workers: self.clone() })
     }
 }
 

@@ -13,7 +13,7 @@ use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use bytes::Bytes;
 use constant_time_eq::constant_time_eq;
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use hibernal_engine::protocol::{FileMetadata, WriteOptions};
 use hibernal_engine::{Error, Files, Token};
 use jiff::Timestamp;
@@ -125,6 +125,20 @@ fn unescape(file_name: &str) -> String {
         .fold(file_name.into(), |name: String, (escape, character)| name.replace(escape, character))
 }
 
+/// multer keeps all that it can read without waiting, and a part's header however long it is. It also calls a
+/// form incomplete if the first bytes and the end arrive together on its second look.
+fn paced(data: Upload, unaccounted: Arc<AtomicUsize>) -> impl Stream<Item = hibernal_engine::Result<Bytes>> {
+    data.chain(stream::iter([Ok(Bytes::new())])).and_then(move |chunk| {
+        let within_bounds = unaccounted.fetch_add(chunk.len(), Ordering::Relaxed) <= MAX_OVERHEAD;
+        async move {
+            tokio::task::yield_now().await;
+            within_bounds
+                .then_some(chunk)
+                .ok_or_else(|| Error::invalid("the form has over 4 MiB that is no file"))
+        }
+    })
+}
+
 struct Writer {
     files: Files,
     metadata: FileMetadata,
@@ -150,18 +164,8 @@ impl Writer {
     }
 
     async fn write_form(&self, path: &str, data: Upload, boundary: String) -> Result<Vec<Value>> {
-        // multer keeps all that it can read without waiting, and a part's header however long it is.
         let unaccounted = Arc::new(AtomicUsize::new(0));
-        let counter = unaccounted.clone();
-        let data = data.and_then(move |chunk| {
-            let within_bounds = counter.fetch_add(chunk.len(), Ordering::Relaxed) <= MAX_OVERHEAD;
-            async move {
-                tokio::task::yield_now().await;
-                within_bounds
-                    .then_some(chunk)
-                    .ok_or_else(|| Error::invalid("the form has over 4 MiB that is no file"))
-            }
-        });
+        let data = paced(data, unaccounted.clone());
         let (mut form, mut written) = (multer::Multipart::new(data, boundary), Vec::new());
         while let Some(part) = form.next_field().await.map_err(malformed)? {
             if part.name() != Some("file") {

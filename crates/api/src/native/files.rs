@@ -140,6 +140,8 @@ struct TopEntry {
 }
 
 /// Download a file or directory as a tar
+///
+/// Sockets, pipes and devices are left out.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/archive", params(Place, TopEntry), responses((status = OK, content_type = TAR)))]
 async fn download_archive(
     Named(sandbox): Named,

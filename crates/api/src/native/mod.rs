@@ -50,12 +50,10 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(ports::routes())
         .split_for_parts();
     let document = Json(complete(document));
-    router
-        .route("/api/openapi.json", get(async |_: Key| document))
-        .layer(map_response(shape_errors))
-        // What a sandbox's own server answers is passed on as it is.
-        .merge(ports::proxy_routes())
-        .with_state(app.clone())
+    let router =
+        router.route("/api/openapi.json", get(async |_: Key| document)).layer(map_response(shape_errors));
+    // What a sandbox's own server answers is passed on as it is.
+    ports::proxy_routes().merge(router).with_state(app.clone())
 }
 
 /// Adds what is true of every route.

@@ -231,11 +231,7 @@ impl Turn {
         }
         // Two mounts of one disk would corrupt it, so a stop that failed has to be finished first.
         self.halt().await?;
-        let shape = Shape {
-            template: record.template,
-            memory: record.resources.memory,
-            outbound: record.network.outbound,
-        };
+        let shape = Shape { template: record.template, outbound: record.network.outbound };
         let booted = self.engine.boot(&record.id, record.disk, shape, record.resources).await?;
         record.boots += 1;
         if let Err(error) = self.announce(record, EventKind::Booted, reason).await {

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 
-use hibernal_protocol::{Channel, End, Failure, FailureKind, FileEvent, FileRequest, Reply, frame};
+use hibernal_protocol::{Channel, End, Failure, FailureKind, FileEvent, FileOp, FileRequest, Reply, frame};
 use tokio::io::{BufReader, copy_buf};
 use tokio::sync::Mutex;
 
@@ -25,7 +25,10 @@ fn spawn(workers: &Rc<Workers>, request: FileRequest) -> Reply<Worker> {
 
 /// Ends, and with it the worker, when the worker has said all or the server hangs up.
 pub(crate) async fn relay(workers: &Rc<Workers>, request: FileRequest, channel: &mut Channel) -> Reply<()> {
+    let is_write = matches!(request.op, FileOp::Write(_));
     let mut worker = spawn(workers, request)?;
+    // It ends when its socket closes, and has a draft to remove first.
+    worker.kill_on_drop = !is_write;
     let (from_worker, mut to_worker) = worker.socket.split();
     let (from_server, mut to_server) = tokio::io::split(channel);
     let mut from_worker = BufReader::with_capacity(frame::CHUNK, from_worker);

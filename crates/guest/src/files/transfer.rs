@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 
@@ -53,7 +53,8 @@ pub(super) fn pack(socket: &UnixStream, path: &Path, name: &str) -> Reply<()> {
         archive.follow_symlinks(false);
         for found in WalkDir::new(path).follow_root_links(false) {
             let found = found?;
-            if !found.file_type().is_socket() {
+            let kind = found.file_type();
+            if kind.is_file() || kind.is_dir() || kind.is_symlink() {
                 let below = found.path().strip_prefix(path).map_err(io::Error::other)?;
                 archive.append_path_with_name(
                     found.path(),

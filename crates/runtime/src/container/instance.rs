@@ -19,7 +19,7 @@ use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
 use super::cpus::CpuPool;
-use super::launch;
+use super::{launch, mounts};
 use crate::{Instance, Limits, Usage};
 
 #[derive(Debug)]
@@ -39,8 +39,24 @@ impl Container {
         Ok(Arc::new(Self { name, pid, pidfd: pidfd.map_err(std::io::Error::from)?, cgroup, cpus }))
     }
 
-    pub(super) fn apply(&self, limits: Limits) -> Result<()> {
-        self.cgroup.set_limits(limits, &self.cpus.assign(&self.name, limits.cpus))
+    /// Opens something of the guest's in `/proc`.
+    fn open(&self, name: &str) -> Result<OwnedFd> {
+        let file = std::fs::File::open(format!("/proc/{}/{name}", self.pid.as_raw_pid()));
+        // The pid named the guest when the file was opened only if the guest is still there afterwards.
+        rustix::process::pidfd_send_signal(&self.pidfd, Signal::CONT).context("the guest has ended")?;
+        Ok(file.context("the guest has ended")?.into())
+    }
+
+    /// The work, which blocks, of applying `limits`.
+    pub(super) fn limiter(
+        &self,
+        limits: Limits,
+    ) -> Result<impl FnOnce(Cgroup) -> Result<()> + Send + 'static> {
+        let (root, cpus) = (self.open("root")?, self.cpus.assign(&self.name, limits.cpus));
+        Ok(move |cgroup: Cgroup| {
+            cgroup.set_limits(limits, &cpus)?;
+            mounts::limit_shared_memory(&root, limits.memory_bytes / 2).context("cannot size /dev/shm")
+        })
     }
 
     async fn with_cgroup(&self, action: impl FnOnce(Cgroup) -> Result<()> + Send + 'static) -> Result<()> {
@@ -71,10 +87,7 @@ impl Container {
 #[async_trait]
 impl Instance for Container {
     fn network_namespace(&self) -> Result<OwnedFd> {
-        let namespace = std::fs::File::open(format!("/proc/{}/ns/net", self.pid.as_raw_pid()));
-        // The pid named the guest when the file was opened only if the guest is still there afterwards.
-        rustix::process::pidfd_send_signal(&self.pidfd, Signal::CONT).context("the guest has ended")?;
-        Ok(namespace.context("the guest has ended")?.into())
+        self.open("ns/net")
     }
 
     async fn connect(&self) -> Result<tokio::net::UnixStream> {
@@ -97,8 +110,7 @@ impl Instance for Container {
     }
 
     async fn set_limits(&self, limits: Limits) -> Result<()> {
-        let cpus = self.cpus.assign(&self.name, limits.cpus);
-        self.with_cgroup(move |cgroup| cgroup.set_limits(limits, &cpus)).await
+        self.with_cgroup(self.limiter(limits)?).await
     }
 
     fn usage(&self) -> Result<Usage> {

@@ -57,7 +57,6 @@ pub(super) struct Spec {
     pub(super) guest: PathBuf,
     pub(super) cgroups: Vec<View>,
     pub(super) owner: u32,
-    pub(super) shm_bytes: u64,
 }
 
 pub(super) fn guest_address() -> io::Result<SocketAddrUnix> {

@@ -81,15 +81,14 @@ impl Runtime for Containers {
             guest: self.guest.clone(),
             cgroups: cgroup.views(),
             owner: user_namespace::owner_for(name),
-            shm_bytes: limits.memory_bytes / 2,
         };
         let (name, cpus, leftover) = (name.to_owned(), self.cpus.clone(), cgroup.clone());
         let booted = spawn_blocking(move || {
             cgroup.create().context("cannot make the sandbox's cgroups")?;
             let pid = launch::launch(&spec)?;
             cgroup.finish().context("cannot set up the sandbox's cgroups")?;
-            let container = Container::new(name, pid, cgroup, cpus)?;
-            container.apply(limits)?;
+            let container = Container::new(name, pid, cgroup.clone(), cpus)?;
+            container.limiter(limits)?(cgroup)?;
             anyhow::Ok(container)
         });
         match booted.await? {

@@ -10,16 +10,17 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags,
+    self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+    MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
 use super::launch::Spec;
 
 pub(super) const GUEST: &str = "/dev/.hibernal/guest";
 const BOOT_ID: &str = "/dev/.hibernal/boot_id";
+const SHM: &str = "/dev/shm";
 const CGROUPS: &str = "/sys/fs/cgroup";
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 5] = [
@@ -39,7 +40,6 @@ pub(super) struct Mounts {
     devices: Vec<OwnedFd>,
     guest: OwnedFd,
     cgroups: Vec<(PathBuf, OwnedFd)>,
-    shm_bytes: u64,
 }
 
 impl Mounts {
@@ -65,7 +65,6 @@ impl Mounts {
             devices: DEVICES.into_iter().map(bind).collect::<Result<_>>()?,
             guest: bind(&spec.guest)?,
             cgroups: cgroups.collect::<Result<_>>()?,
-            shm_bytes: spec.shm_bytes,
         })
     }
 
@@ -93,11 +92,10 @@ impl Mounts {
     fn populate_dev(&self) -> Result<()> {
         let nosuid = MountAttrFlags::MOUNT_ATTR_NOSUID;
         attach(&filesystem("tmpfs", &[("mode", "755"), ("size", "1m")], nosuid)?, "/dev")?;
-        ["/dev/pts", "/dev/shm", "/dev/.hibernal"].into_iter().try_for_each(fs::create_dir)?;
+        ["/dev/pts", SHM, "/dev/.hibernal"].into_iter().try_for_each(fs::create_dir)?;
         let terminals = [("ptmxmode", "666"), ("mode", "620"), ("gid", "5"), ("max", "256")];
         attach(&filesystem("devpts", &terminals, nosuid)?, "/dev/pts")?;
-        let shm = [("mode", "1777"), ("size", &self.shm_bytes.to_string())];
-        attach(&filesystem("tmpfs", &shm, nosuid | MountAttrFlags::MOUNT_ATTR_NODEV)?, "/dev/shm")?;
+        attach(&filesystem("tmpfs", &[("mode", "1777")], nosuid | MountAttrFlags::MOUNT_ATTR_NODEV)?, SHM)?;
         for (path, source) in DEVICES.into_iter().zip(&self.devices).chain([(GUEST, &self.guest)]) {
             fs::write(path, "")?;
             attach(source, path)?;
@@ -128,6 +126,18 @@ pub(super) fn seal_proc() -> Result<()> {
         make_read_only(target)?;
     }
     Ok(())
+}
+
+/// Shared memory belongs to no process, so if it could fill the limit, nothing could run to free it.
+/// The sandbox can replace neither part of this path, as both are mount points.
+pub(super) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
+    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+    let shm = rustix::fs::openat2(root, SHM, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined)?;
+    let space = rustix::fs::fstatvfs(&shm)?;
+    let used = (space.f_blocks - space.f_bfree) * space.f_frsize;
+    let context = mount::fspick(&shm, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
+    mount::fsconfig_set_string(&context, "size", bytes.max(used).to_string())?;
+    Ok(mount::fsconfig_reconfigure(&context)?)
 }
 
 fn filesystem(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> Result<OwnedFd> {

@@ -1,0 +1,55 @@
+# Each target installs what it needs. What needs root goes through sudo; the compiler does not.
+
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
+VENV := target/venv
+BASE := target/base.tar
+ISOLATED := $(SUDO) scripts/isolated.sh
+
+.PHONY: run build test lint bench install-run install-test
+
+run: build $(BASE)
+	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
+
+build: install-run
+	cargo build --release --locked --workspace
+
+test: lint build $(BASE) tests/js/node_modules
+	cargo test --release --locked --workspace
+	$(ISOLATED) $(VENV)/bin/pytest $(TESTS)
+
+lint: install-test $(VENV)/installed
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+bench: build $(BASE) $(VENV)/installed target/docker/unpacked
+	$(ISOLATED) env PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
+
+install-run:
+	@scripts/install.sh run
+
+install-test: install-run
+	@scripts/install.sh test
+
+$(BASE): templates/base.sh | install-run
+	@mkdir -p $(@D)
+	$(SUDO) templates/base.sh $@
+
+$(VENV)/installed: tests/requirements.txt | install-test
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+tests/js/node_modules: tests/js/package.json | install-test
+	cd tests/js && npm install --no-package-lock --no-audit --no-fund
+	@touch $@
+
+# Unpacked and not installed, so that the machine gains no service and keeps any Docker that it has.
+target/docker/unpacked: | install-test
+	@scripts/install.sh bench
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download docker.io containerd runc && for package in *.deb; do dpkg -x $$package .; done
+	@touch $@

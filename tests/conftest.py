@@ -1,0 +1,99 @@
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox
+
+from harness import BASE, kernel, require_isolation, sh, until
+from harness.server import Box, Server
+from harness.world import World
+
+
+@pytest.fixture(scope="session")
+def scratch() -> Iterator[Path]:
+    require_isolation()
+    directory = Path(tempfile.mkdtemp(prefix="hibernal-test-", dir="/var/tmp"))
+    yield directory
+    sh(f"rm -rf --one-file-system {directory}")
+
+
+@pytest.fixture(scope="session")
+def world(scratch: Path) -> Iterator[World]:
+    world = World(scratch)
+    yield world
+    world.close()
+
+
+def close_without_a_trace(server: Server, scratch: Path, before: dict[str, list[str]]) -> None:
+    server.close()
+    try:
+        until(lambda: kernel.inventory(scratch) == before, 20)
+    finally:
+        assert kernel.inventory(scratch) == before
+        assert kernel.cgroups(server.owner) == []
+
+
+@pytest.fixture(scope="session")
+def shared_server(scratch: Path, world: World) -> Iterator[Server]:
+    before = kernel.inventory(scratch)
+    server = Server(scratch / "data")
+    server.start()
+    server.cli("template", "import", "base", str(BASE))
+    os.environ.update({name: value for name, value in server.env.items() if name.startswith("E2B_")})
+    yield server
+    close_without_a_trace(server, scratch, before)
+
+
+@pytest.fixture
+def server(shared_server: Server) -> Iterator[Server]:
+    """A server with the base template and no sandboxes, which the E2B SDKs point at."""
+    logged = shared_server.log.stat().st_size
+    yield shared_server
+    if shared_server.process.poll() is not None:
+        shared_server.start()
+    shared_server.purge_all()
+    log = shared_server.log.read_bytes()[logged:].decode()
+    assert [line for line in log.splitlines() if " ERROR " in line or "panicked" in line] == []
+
+
+@pytest.fixture
+def box(server: Server) -> Box:
+    return server.create()
+
+
+@pytest.fixture
+def sandbox(server: Server) -> Sandbox:
+    return Sandbox.create()
+
+
+@pytest.fixture(scope="session")
+def tiny_root(scratch: Path) -> Path:
+    """A root directory with nothing but a static BusyBox."""
+    root = scratch / "tiny"
+    (root / "bin").mkdir(parents=True)
+    shutil.copy(sh("command -v busybox").strip(), root / "bin")
+    for name in set(sh("busybox --list").split()) - {"busybox"}:
+        (root / "bin" / name).symlink_to("busybox")
+    return root
+
+
+@pytest.fixture
+def another_server(server: Server, scratch: Path, tiny_root: Path) -> Iterator[Callable[..., Server]]:
+    """Starts further servers beside the shared one, whose base template is the tiny root."""
+    started: list[Server] = []
+
+    def start(*flags: str, parent: Path = scratch) -> Server:
+        started.append(other := Server(Path(tempfile.mkdtemp(dir=parent)), *flags))
+        other.log = scratch / f"{other.directory.name}.log"
+        other.start()
+        other.cli("template", "import", "base", str(tiny_root))
+        return other
+
+    yield start
+    for other in started:
+        other.close()
+        assert kernel.cgroups(other.owner) == []
+        shutil.rmtree(other.directory)

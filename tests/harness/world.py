@@ -1,0 +1,104 @@
+"""A stand-in for the internet: a second network namespace, and a resolver on the host's loopback."""
+
+import ctypes
+import socket
+import socketserver
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import sh, until
+
+HOST = "203.0.113.1"
+PUBLIC = "203.0.113.10"
+# The same test host has these addresses too.
+PRIVATE = ["10.9.8.7", "172.16.9.8", "192.168.9.8", "100.64.9.8", "169.254.9.8"]
+NAME = "files.example.test"
+RESOLVER = "127.0.0.53"
+CLONE_NEWNET = 0x4000_0000
+
+T = TypeVar("T")
+
+
+class Files(SimpleHTTPRequestHandler):
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class Web(socketserver.ThreadingTCPServer):
+    daemon_threads = allow_reuse_address = True
+
+
+class World:
+    def __init__(self, scratch: Path) -> None:
+        self.files = scratch / "world"
+        self.files.mkdir()
+        (self.files / "hello").write_text("hello from outside")
+        self.queries: list[str] = []
+        self._holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
+        self._namespace = Path(f"/proc/{self._holder.pid}/ns/net")
+        until(lambda: self._namespace.readlink() != Path("/proc/self/ns/net").readlink())
+        there = f"nsenter --net={self._namespace} ip"
+        (scratch / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
+        sh(f"""
+            ip link add world type veth peer name host netns {self._holder.pid}
+            ip address add {HOST}/24 dev world
+            ip link set world up
+            {there} address add {PUBLIC}/24 dev host
+            {there} link set host up
+            {there} route add default via {HOST}
+            for address in {" ".join(PRIVATE)}; do
+                {there} address add $address dev host
+                ip route add $address via {PUBLIC}
+            done
+            mount --bind {scratch}/resolv.conf /etc/resolv.conf
+        """)
+        self.serve(self.inside(lambda: Web(("", 80), partial(Files, directory=str(self.files)))))
+        self.serve(socketserver.UDPServer((RESOLVER, 53), self._answer_datagram))
+        self.serve(Web((RESOLVER, 53), self._answer_stream))
+
+    def close(self) -> None:
+        self._holder.kill()
+        self._holder.wait()
+
+    @staticmethod
+    def serve(server: socketserver.BaseServer) -> None:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def inside(self, action: Callable[[], T]) -> T:
+        """Sockets that `action` opens belong to the test host."""
+
+        def enter() -> T:
+            with self._namespace.open() as namespace:
+                if ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) != 0:
+                    raise OSError("cannot enter the test host")
+            return action()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter).result()
+
+    def _answer(self, query: bytes) -> bytes:
+        labels, at = [], 12
+        while length := query[at]:
+            labels.append(query[at + 1 : at + 1 + length].decode())
+            at += 1 + length
+        self.queries.append(".".join(labels))
+        known, wants_ipv4 = self.queries[-1] == NAME, query[at + 1 : at + 3] == b"\0\1"
+        record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(PUBLIC) if known and wants_ipv4 else b""
+        header = query[:2] + bytes([0x81, 0x80 if known else 0x83, 0, 1, 0, bool(record), 0, 0, 0, 0])
+        return header + query[12 : at + 5] + record
+
+    def _answer_datagram(self, request: Any, client: Any, _: Any) -> Any:
+        query, listener = request
+        listener.sendto(self._answer(query), client)
+
+    def _answer_stream(self, connection: Any, *_: Any) -> Any:
+        with connection.makefile("rb") as incoming:
+            while length := int.from_bytes(incoming.read(2), "big"):
+                answer = self._answer(incoming.read(length))
+                connection.sendall(len(answer).to_bytes(2, "big") + answer)

@@ -62,6 +62,8 @@ chmod 440 "$root/etc/sudoers.d/user"
 printf '[global]\nbreak-system-packages = true\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$root/etc/pip.conf"
 inside install -d /usr/local/lib/node_modules
 inside chown -R user:user /usr/local
+# A program that starts in a UTF-8 locale then opens one file instead of a dozen.
+inside localedef --add-to-archive /usr/lib/locale/C.utf8
 # The E2B SDKs start a login shell for every command; this spares each of them one process.
 # shellcheck disable=SC2016
 sed -i 's/\$(id -u)/${EUID:-$(id -u)}/' "$root/etc/profile"

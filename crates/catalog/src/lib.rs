@@ -15,6 +15,7 @@ use sqlx::{AnyPool, ConnectOptions, Executor};
 
 pub use self::change::Change;
 pub use self::query::{Cursor, Filter};
+pub use self::writer::Survives;
 use self::writer::Writer;
 
 const READERS: u32 = 3;
@@ -84,7 +85,12 @@ impl Catalog {
 
     /// Applies all of the changes or none, after those deferred so far, and returns once they are durable.
     pub async fn commit(&self, changes: Vec<Change>) -> Result<()> {
-        self.writer.commit(changes).await
+        self.commit_to(Survives::PowerCut, changes).await
+    }
+
+    /// For changes that may mean nothing after a reboot, and so need not wait for the disk.
+    pub async fn commit_to(&self, survives: Survives, changes: Vec<Change>) -> Result<()> {
+        self.writer.commit(changes, survives).await
     }
 
     /// Queues a change that nobody should wait for. A crash within the next moment loses it.
@@ -94,6 +100,6 @@ impl Catalog {
 
     /// Returns once queries see every change deferred so far.
     pub async fn flush(&self) -> Result<()> {
-        self.commit(Vec::new()).await
+        self.commit_to(Survives::ServerCrash, Vec::new()).await
     }
 }

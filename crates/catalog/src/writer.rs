@@ -19,8 +19,17 @@ const BALLAST: u64 = 16 << 20;
 #[derive(Debug)]
 pub(crate) struct Writer(mpsc::Sender<Job>);
 
+/// What a commit survives once it has returned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Survives {
+    /// A power cut may take it, but never without all later commits.
+    ServerCrash,
+    PowerCut,
+}
+
 struct Job {
     changes: Vec<Change>,
+    survives: Survives,
     done: Option<oneshot::Sender<Result<()>>>,
 }
 
@@ -31,20 +40,26 @@ impl Writer {
         Self(jobs)
     }
 
-    pub(crate) async fn commit(&self, changes: Vec<Change>) -> Result<()> {
+    pub(crate) async fn commit(&self, changes: Vec<Change>, survives: Survives) -> Result<()> {
         let (done, result) = oneshot::channel();
-        drop(self.0.send(Job { changes, done: Some(done) }).await);
+        drop(self.0.send(Job { changes, survives, done: Some(done) }).await);
         result.await.map_err(|_| Error::Other(anyhow!("its writer has stopped")))?
     }
 
     pub(crate) async fn defer(&self, change: Change) {
-        drop(self.0.send(Job { changes: vec![change], done: None }).await);
+        drop(self.0.send(Job { changes: vec![change], survives: Survives::ServerCrash, done: None }).await);
     }
 }
 
-async fn run(mut connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ballast: PathBuf) {
+struct Session {
+    connection: AnyConnection,
+    /// What the connection is set to.
+    survives: Option<Survives>,
+}
+
+async fn run(connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ballast: PathBuf) {
     let mut has_ballast = take_ballast(&ballast).await;
-    let mut jobs = Vec::new();
+    let (mut session, mut jobs) = (Session { connection, survives: None }, Vec::new());
     while queue.recv_many(&mut jobs, QUEUE).await > 0 {
         let due = Instant::now() + LINGER;
         while jobs.len() < QUEUE && jobs.iter().all(|job| job.done.is_none()) {
@@ -52,7 +67,7 @@ async fn run(mut connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ball
                 break;
             }
         }
-        let together = apply(&mut connection, &jobs).await;
+        let together = apply(&mut session, &jobs).await;
         if matches!(together, Err(Error::DiskFull)) {
             drop_ballast(&ballast).await;
             has_ballast = false;
@@ -61,7 +76,7 @@ async fn run(mut connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ball
             // One job's failure must not take the others with it.
             let result = match together {
                 Ok(()) => Ok(()),
-                Err(_) => apply(&mut connection, std::slice::from_ref(&job)).await,
+                Err(_) => apply(&mut session, std::slice::from_ref(&job)).await,
             };
             match (job.done, result) {
                 (Some(done), result) => drop(done.send(result)),
@@ -73,10 +88,21 @@ async fn run(mut connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ball
     }
 }
 
-async fn apply(connection: &mut AnyConnection, jobs: &[Job]) -> Result<()> {
+async fn apply(Session { connection, survives }: &mut Session, jobs: &[Job]) -> Result<()> {
     let changes: Vec<_> = jobs.iter().flat_map(|job| &job.changes).collect();
     if changes.is_empty() {
         return Ok(());
+    }
+    let needed = jobs.iter().map(|job| job.survives).max();
+    if needed != *survives {
+        let level = if needed == Some(Survives::PowerCut) {
+            "PRAGMA synchronous = FULL"
+        } else {
+            "PRAGMA synchronous = NORMAL"
+        };
+        // This takes effect as it is parsed, so it must not be served from the cache of statements.
+        sqlx::query(level).persistent(false).execute(&mut *connection).await?;
+        *survives = needed;
     }
     let result = async {
         execute(connection, "BEGIN").await?;

@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal};
 use tokio::sync::watch;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const CHILD_STACK: usize = 64 << 10;
 
 #[derive(Default)]
 pub(crate) struct Workers {
@@ -130,23 +131,36 @@ pub(crate) fn fork_failure(error: io::Error) -> Failure {
 }
 
 /// Ends a forked process without running anything that belongs to the guest.
-pub(crate) fn exit(code: i32) -> ! {
+fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
 }
 
-/// Returns `None` in the child.
-pub(crate) fn plain_fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the guest and its workers have one thread, so the child inherits no held lock.
-    forked(unsafe { libc::fork() }.into())
+/// Runs `child`, which ends in `exec` or returns an exit code, in a process that borrows this one's memory
+/// until then. That spares each command a copy of the page tables, and their teardown.
+pub(crate) fn spawn_until_exec(mut child: &mut dyn FnMut() -> i32) -> io::Result<Pid> {
+    extern "C" fn enter(child: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: this is the pointer passed below, whose owner is suspended.
+        exit(unsafe { (*child.cast::<&mut dyn FnMut() -> i32>())() })
+    }
+    let mut stack = Vec::<u128>::with_capacity(CHILD_STACK / size_of::<u128>());
+    let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the child has a stack of its own, and this process's one thread waits while they share memory.
+    let pid = unsafe { libc::clone(enter, top.cast(), flags, std::ptr::from_mut(&mut child).cast()) };
+    forked(pid.into())?.ok_or_else(io::Error::last_os_error)
 }
 
+/// Returns `None` in the child.
 fn fork(door: &Door) -> io::Result<Option<Pid>> {
-    let Door::Directory(directory) = door else { return plain_fork() };
+    let Door::Directory(directory) = door else {
+        // SAFETY: the guest has one thread, so the child inherits no held lock.
+        return forked(unsafe { libc::fork() }.into());
+    };
     // `struct clone_args`: the flags come first, the exit signal fifth and the cgroup last.
     let arguments =
         [CLONE_INTO_CGROUP, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, 0, 0, directory.as_raw_fd() as u64];
-    // SAFETY: with no stack and no shared memory this is a fork, safe for the reason in `plain_fork`.
+    // SAFETY: with no stack and no shared memory this is a fork, safe for the same reason.
     forked(unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) })
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, Survives};
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
@@ -51,9 +51,13 @@ impl Turn {
 
     /// Makes `record` the sandbox's, durably and together with `changes`.
     pub(super) async fn save(&self, record: model::Sandbox, mut changes: Vec<Change>) -> Result<()> {
-        let record = Arc::new(record);
+        let (record, before) = (Arc::new(record), self.record().state);
+        // After a power cut, running and frozen come to the same thing.
+        let is_freeze_or_thaw =
+            before != record.state && before.has_processes() && record.state.has_processes();
+        let survives = if is_freeze_or_thaw { Survives::ServerCrash } else { Survives::PowerCut };
         changes.push(Change::UpdateSandbox(record.clone()));
-        self.engine.catalog.commit(changes).await?;
+        self.engine.catalog.commit_to(survives, changes).await?;
         self.engine.schedule.notice(&record);
         self.cell.set_record(record);
         Ok(())

@@ -33,11 +33,13 @@ pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> R
     let cwd = working_directory(spec, &user)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(io::Error::from)?;
 
-    let Some(pid) = worker::plain_fork().map_err(worker::fork_failure)? else {
-        let Err(error) = become_command(spec, &user, &accounts.groups_of(&user), &cwd, stdio);
+    let groups = accounts.groups_of(&user);
+    let pid = worker::spawn_until_exec(&mut || {
+        let Err(error) = become_command(spec, &user, &groups, &cwd, &stdio);
         eprintln!("cannot run {}: {error}", spec.argv.first().map_or("", String::as_str));
-        worker::exit(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
-    };
+        if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    });
+    let pid = pid.map_err(worker::fork_failure)?;
     drop(stdio);
     send(guest, &Reply::Ok(Started { pid: pid.as_raw_pid() as u32, user: user.name }))?;
     loop {
@@ -71,7 +73,7 @@ fn become_command(
     user: &User,
     groups: &[u32],
     cwd: &Path,
-    stdio: ChildEnds,
+    stdio: &ChildEnds,
 ) -> io::Result<std::convert::Infallible> {
     let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
     let install = [rustix::stdio::dup2_stdin, rustix::stdio::dup2_stdout, rustix::stdio::dup2_stderr];

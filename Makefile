@@ -1,9 +1,11 @@
 # Each target installs what it needs. What needs root goes through sudo; the compiler does not.
 
-export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+export PATH := $(CURDIR)/target/node/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/sbin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 VENV := target/venv
 BASE := target/base.tar
+# The server looks for it beside its own program.
+CRIU := target/release/criu
 ISOLATED := $(SUDO) scripts/isolated.sh
 
 .PHONY: run build test lint bench install-run install-test
@@ -11,10 +13,10 @@ ISOLATED := $(SUDO) scripts/isolated.sh
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
 
-build: install-run
+build: install-run $(CRIU)
 	cargo build --release --locked --workspace
 
-test: lint build $(BASE) tests/js/node_modules
+test: lint build $(BASE) target/busybox tests/js/node_modules
 	cargo test --release --locked --workspace
 	$(ISOLATED) $(VENV)/bin/pytest $(TESTS)
 
@@ -36,7 +38,17 @@ install-test: install-run
 
 $(BASE): templates/base.sh | install-run
 	@mkdir -p $(@D)
-	$(SUDO) templates/base.sh $@
+	$(SUDO) env DEBIAN_MIRROR="$$(scripts/debian-mirror.sh)" templates/base.sh $@
+
+$(CRIU): scripts/build-criu.sh | install-run
+	@scripts/install.sh criu
+	scripts/build-criu.sh $@
+
+# Unpacked, since installing it would remove the BusyBox that the machine may boot with.
+target/busybox: | install-test
+	mkdir -p $@.d
+	cd $@.d && apt-get download busybox-static && dpkg -x busybox-static_*.deb .
+	cp "$$(find $@.d -type f -path '*/bin/busybox')" $@ && rm -r $@.d
 
 $(VENV)/installed: tests/requirements.txt | install-test
 	python3 -m venv $(VENV)
@@ -53,3 +65,5 @@ target/docker/unpacked: | install-test
 	mkdir -p $(@D)
 	cd $(@D) && apt-get download docker.io containerd runc && for package in *.deb; do dpkg -x $$package .; done
 	@touch $@
+
+include tests/lab/lab.mk

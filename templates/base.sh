@@ -21,9 +21,9 @@ if [ -z "${BASE_UNSHARED:-}" ]; then
     BASE_UNSHARED=1 exec unshare --mount bash "$0" "$@"
 fi
 
-# Where the machine's apt uses no Debian archive, debootstrap picks its own default.
+# Where the machine's apt names no Debian archive by URL, debootstrap picks its own default.
 # shellcheck disable=SC2016
-mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | sed -n 1p || true)}
+mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | grep -m 1 ^http || true)}
 
 root=$(mktemp -d "$output.root.XXXXXX")
 trap 'umount -q "$root/proc" || true; rm -rf --one-file-system "$root" "$output.part"' EXIT
@@ -62,6 +62,7 @@ chmod 440 "$root/etc/sudoers.d/user"
 printf '[global]\nbreak-system-packages = true\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$root/etc/pip.conf"
 inside install -d /usr/local/lib/node_modules
 inside chown -R user:user /usr/local
+ln -s /dev/.hibernal/guest "$root/usr/local/bin/hibernal"
 # A program that starts in a UTF-8 locale then opens one file instead of a dozen.
 inside localedef --add-to-archive /usr/lib/locale/C.utf8
 # The E2B SDKs start a login shell for every command; this spares each of them one process.

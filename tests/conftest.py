@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from harness import BASE, kernel, require_isolation, sh, until
+from harness import BASE, ROOT, kernel, require_isolation, sh, until
 from harness.server import Box, Server
 from harness.world import World
 
@@ -40,8 +40,12 @@ def close_without_a_trace(server: Server, scratch: Path, before: dict[str, list[
 def shared_server(scratch: Path, world: World) -> Iterator[Server]:
     before = kernel.inventory(scratch)
     server = Server(scratch / "data")
+    # Importing the template is slow under emulation, so the lab's VM comes with that done.
+    if prepared := os.environ.get("PREPARED_DATA"):
+        Path(prepared).rename(server.directory)
     server.start()
-    server.cli("template", "import", "base", str(BASE))
+    if not prepared:
+        server.cli("template", "import", "base", str(BASE))
     os.environ.update({name: value for name, value in server.env.items() if name.startswith("E2B_")})
     yield server
     close_without_a_trace(server, scratch, before)
@@ -74,8 +78,8 @@ def tiny_root(scratch: Path) -> Path:
     """A root directory with nothing but a static BusyBox."""
     root = scratch / "tiny"
     (root / "bin").mkdir(parents=True)
-    shutil.copy(sh("command -v busybox").strip(), root / "bin")
-    for name in set(sh("busybox --list").split()) - {"busybox"}:
+    shutil.copy(ROOT / "target/busybox", root / "bin")
+    for name in set(sh(f"{root}/bin/busybox --list").split()) - {"busybox"}:
         (root / "bin" / name).symlink_to("busybox")
     return root
 

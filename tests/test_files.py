@@ -82,6 +82,14 @@ def test_cut_upload_is_an_error_and_the_native_one_keeps_the_old_file(server: Se
     assert box.read("/workspace/data") == b"old"
 
 
+def test_upload_that_is_bad_from_the_start_leaves_the_file_alone(sandbox: Sandbox) -> None:
+    sandbox.files.write("file", "old")
+    answer = httpx.post(
+        sandbox.upload_url("file"), content=b"not gzip at all", headers={"Content-Encoding": "gzip"}
+    )
+    assert (answer.status_code, sandbox.files.read("file")) == (400, "old")
+
+
 def test_awkward_names_go_through_write_list_read_and_a_stop(box: Box) -> None:
     sandbox = Sandbox.connect(box.id)
     for name in NAMES:

@@ -31,6 +31,8 @@ def test_root_inside_is_unprivileged_outside(server: Server, box: Box) -> None:
         "echo 9999 | tee $(find /sys/fs/cgroup -name pids.max)",
         "ip address add 192.0.0.3/29 dev eth0",
         "ls -l /proc/1/fd/3 && readlink /proc/1/fd/3",
+        "head -c 1 /proc/1/environ /proc/$PPID/environ",
+        "python -c 'open(\"/proc/1/mem\")'",
         "echo >>/dev/.hibernal/guest",
     ],
 )

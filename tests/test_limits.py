@@ -31,8 +31,7 @@ def test_running_out_of_memory_fails_one_command_and_says_why(server: Server) ->
 
 def test_runtimes_see_the_sandboxs_memory_limit(server: Server) -> None:
     box = server.create(memory_bytes=256 * MIB)
-    limit = "cd /sys/fs/cgroup; cat work/memory.max 2>/dev/null || cat memory/work/memory.limit_in_bytes"
-    assert box.out(limit) == str(256 * MIB)
+    assert 256 * MIB <= int(box.out("node -p 'process.constrainedMemory()'")) <= 320 * MIB
 
 
 def test_fork_bomb_stops_at_the_limit_and_can_be_killed(server: Server) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import sh, until
+from harness import kernel, sh, until
 from harness.server import Box, Server
 from harness.world import HOST, NAME, PRIVATE, PUBLIC, World
 
@@ -102,7 +102,16 @@ def test_outbound_works_behind_a_firewall_that_drops_forwarding(
         assert server.owner not in sh("iptables-nft -S FORWARD")
 
 
-def test_reloading_the_hosts_firewall_opens_nothing_and_is_repaired(box: Box) -> None:
+def test_reloading_the_hosts_firewall_opens_nothing_and_is_repaired(server: Server, box: Box) -> None:
+    probes = (
+        f'for to in {HOST}/8099 {PRIVATE[0]}/80; do timeout 3 bash -c ": </dev/tcp/$to" && echo open; done'
+    )
+    with socket.create_server(("", 8099)):
+        command = box.spawn(f"sleep 1; {probes}; echo tried")
+        server.kill()
+        sh("nft flush ruleset")
+        until(lambda: len(kernel.processes(server.owner, box.id)) == 1)
+        server.start()
+    assert box.output(command).stdout == b"tried\n"
     sh("nft flush ruleset")
-    assert not reaches(box, PRIVATE[0])
     until(lambda: reaches(box, PUBLIC))

@@ -97,8 +97,8 @@ def boot(box: Box) -> None:
 @pytest.mark.parametrize(
     ("point", "action", "state", "others"),
     [
-        ("create.reserved", create, "running", 0),
-        ("create.disk_made", create, "running", 0),
+        ("copy.reserved", create, "running", 0),
+        ("copy.made", create, "running", 0),
         ("boot.launched", create, "running", 0),
         ("boot.ready", create, "running", 0),
         ("create.recorded", create, "running", 1),
@@ -119,7 +119,7 @@ def test_crash_at_any_step_leaves_the_old_state_or_the_new_and_leaks_nothing(
     server: Server, point: str, action: Callable[[Box], None], state: str, others: int
 ) -> None:
     def disks() -> int:
-        return len(list((server.directory / "pool/disks").iterdir()))
+        return len(server.subvolumes("disks"))
 
     with server.running_with("--spares=0"):
         until(lambda: disks() == 0)
@@ -144,6 +144,27 @@ def test_crash_at_any_step_leaves_the_old_state_or_the_new_and_leaks_nothing(
         server.purge_all()
         until(lambda: (disks(), kernel.router_links(server.directory)) == (0, 0))
         assert kernel.sandboxes(server.owner) == set()
+
+
+def test_missing_pool_is_never_replaced_by_an_empty_one(another_server: Callable[..., Server]) -> None:
+    server = another_server()
+    box = server.create()
+    box.write("/file", b"kept")
+    box.pause("stopped")
+    server.stop()
+    away = (server.directory / "pool.img").rename(server.directory / "away")
+    with pytest.raises(RuntimeError, match="pool was last on loop file.*is missing"):
+        server.start()
+    away.rename(server.directory / "pool.img")
+    server.start()
+    assert box.read("/file") == b"kept"
+
+
+def test_signals_that_the_server_ignores_still_work_in_a_sandbox(server: Server) -> None:
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    server.restart()
+    signal.signal(signal.SIGHUP, before)
+    assert server.create().out("grep SigIgn /proc/self/status") == "SigIgn:\t0000000000000000"
 
 
 def test_second_server_on_one_data_directory_is_refused(server: Server, box: Box) -> None:

@@ -98,6 +98,8 @@ def test_full_host_disk_refuses_new_work_and_damages_nothing(small_disk: Path, a
 
 def test_full_pool_gives_up_removed_sandboxes_and_keeps_the_others(another_server: Start) -> None:
     server = another_server("--pool-max=600MiB", "--spares=0")
+    for _ in range(20):
+        server.create().remove()
     removed, box = server.create(), server.create()
     removed.out("head -c 150000000 /dev/urandom >/big")
     removed.remove()

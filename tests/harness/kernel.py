@@ -66,7 +66,7 @@ def wipe(directory: Path, owner: str) -> None:
 
     until(emptied)
     sh(f"""
-        umount --quiet {directory}/run/router {directory}/pool || true
+        umount --quiet {directory}/run/router {directory}/run/criu {directory}/pool || true
         ip link delete hib{owner} 2>/dev/null || true
         nft delete table inet hibernal_{owner} 2>/dev/null || true
     """)

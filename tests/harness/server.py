@@ -1,6 +1,7 @@
 """A Hibernal server as a child process, and a client of its native API."""
 
 import base64
+import builtins
 import json
 import os
 import signal
@@ -8,14 +9,14 @@ import socket
 import sqlite3
 import subprocess
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from . import BINARY, kernel, until
+from . import BINARY, kernel, sh, until
 
 KEY = "e2b_" + "5a" * 20
 
@@ -59,6 +60,9 @@ class Server:
         with self.log.open("ab") as log:
             self.process = subprocess.Popen([*command, *self.flags, *flags], env=env, stderr=log)
         until(self._is_up, 120)
+        # This waits for the trial dump and restore, whose container a test would otherwise meet.
+        with suppress(httpx.TransportError):
+            self.call("GET", "status")
 
     def _is_up(self) -> bool:
         if self.process.poll() is not None:
@@ -93,9 +97,12 @@ class Server:
         """All that a reboot does to the server's own state, without one."""
         self.kill()
         kernel.wipe(self.directory, self.owner)
-        with closing(sqlite3.connect(self.directory / "catalog.db")) as catalog, catalog:
-            catalog.execute("UPDATE nodes SET boot_id = 'an earlier boot'")
+        self.rewrite_catalog("UPDATE nodes SET boot_id = 'an earlier boot'")
         self.start()
+
+    def rewrite_catalog(self, statement: str) -> None:
+        with closing(sqlite3.connect(self.directory / "catalog.db")) as catalog, catalog:
+            catalog.execute(statement)
 
     def close(self) -> None:
         """Removes every sandbox and ends the server."""
@@ -139,9 +146,21 @@ class Server:
         return list(self.call("GET", "sandboxes", params={"limit": 1000} | query)["sandboxes"])
 
     def purge_all(self) -> None:
-        while found := self.list(state="running,frozen,stopped,removed"):
+        while found := self.call("GET", "snapshots")["snapshots"]:
+            for snapshot in found:
+                self.http.delete(f"/api/snapshots/{snapshot['id']}")
+        while found := self.list(state="running,frozen,hibernated,stopped,removed"):
             for sandbox in found:
                 self.http.delete(f"/api/sandboxes/{sandbox['id']}?purge=true")
+
+    def subvolumes(self, kind: str) -> "builtins.list[Path]":
+        return sorted((self.directory / "pool" / kind).iterdir())
+
+    def next_subvolume(self) -> int:
+        """btrfs numbers subvolumes in turn, so this counts all that were ever made, its own included."""
+        path = self.directory / "pool/counter"
+        script = f"btrfs -q subvolume create {path}; btrfs inspect-internal rootid {path}"
+        return int(sh(f"{script}; btrfs -q subvolume delete {path}"))
 
     def peak_memory(self) -> int:
         """Since the last call."""
@@ -176,6 +195,18 @@ class Box:
 
     def resume(self) -> None:
         self.call("POST", "resume")
+
+    def snapshot(self, **fields: Any) -> str:
+        return str(self.call("POST", "snapshots", json=fields)["id"])
+
+    def fork(self, **fields: Any) -> "list[Box]":
+        forks = self.call("POST", "fork", json=fields)
+        if forks["errors"]:
+            raise Refused(forks["errors"][0])
+        return [Box(self.server, fork["id"]) for fork in forks["sandboxes"]]
+
+    def roll_back(self, point: str) -> str:
+        return str(self.call("POST", "rollback", json={"to": point})["undo"]["id"])
 
     def remove(self, purge: bool = False) -> None:
         self.call("DELETE", "", params={"purge": purge})

@@ -4,7 +4,7 @@
 # shellcheck disable=SC2154
 set -euo pipefail
 exec </dev/null >/dev/ttyS1 2>&1
-trap 'busybox reboot -f' EXIT
+trap 'target/busybox reboot -f' EXIT
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8 TERM=dumb
 cd "$checkout"
 

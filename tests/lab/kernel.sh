@@ -7,8 +7,8 @@ output=${1:?usage: kernel.sh DIRECTORY}
 series=6.12
 fail() { printf 'cannot fetch the kernel: %s\n' "$*" >&2; exit 1; }
 
-# shellcheck disable=SC2016
-mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
+mirror=$(scripts/debian-mirror.sh)
+busybox=$PWD/target/busybox
 [ -n "$mirror" ] || fail "apt here uses no Debian archive; set DEBIAN_MIRROR to one"
 
 work=$(mktemp -d)
@@ -31,13 +31,13 @@ release=${package#linux-image-}
 depmod --basedir "$output" "$release"
 
 mkdir -p "$work/initramfs/modules"
-cp "$(command -v busybox)" "$(dirname "$0")/init" "$work/initramfs"
+cp "$busybox" "$(dirname "$0")/init" "$work/initramfs"
 # Numbered in the order of loading. All other modules load on demand, as they do on a user's machine.
 number=10
 for module in $(modprobe --dirname "$output" --set-version "$release" --show-depends --all 9pnet_virtio 9p overlay |
     awk '$1 == "insmod" && !seen[$2]++ { print $2 }'); do
-    busybox xzcat "$module" >"$work/initramfs/modules/$number.ko"
+    "$busybox" xzcat "$module" >"$work/initramfs/modules/$number.ko"
     number=$((number + 1))
 done
-(cd "$work/initramfs" && find . | busybox cpio -o -H newc) >"$work/archive"
+(cd "$work/initramfs" && find . | "$busybox" cpio -o -H newc) >"$work/archive"
 mv "$work/archive" "$output/initramfs"

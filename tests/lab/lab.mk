@@ -6,7 +6,7 @@ test-lab: build $(BASE) $(VENV)/installed target/lab/kernel/initramfs
 	$(ISOLATED) tests/lab/run.sh $(TESTS)
 
 install-lab: install-test
-	@tests/lab/install.sh
+	@scripts/install.sh lab
 
-target/lab/kernel/initramfs: tests/lab/kernel.sh tests/lab/init | install-lab
+target/lab/kernel/initramfs: tests/lab/kernel.sh tests/lab/init target/busybox | install-lab
 	tests/lab/kernel.sh $(@D)

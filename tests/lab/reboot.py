@@ -7,6 +7,7 @@ from harness.server import Box, Server
 
 # For the state in which the reboot finds a sandbox: its state and reason afterwards.
 OUTCOMES = {
+    "hibernated": ("hibernated", "requested"),
     "running": ("stopped", "host_rebooted"),
     "frozen": ("stopped", "host_rebooted"),
     "stopped": ("stopped", "requested"),

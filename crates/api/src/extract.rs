@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use hibernal_engine::model::Size;
-use hibernal_engine::{Caller, Sandbox};
+use hibernal_engine::{Caller, Cursor, Sandbox};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
@@ -20,6 +20,7 @@ use crate::refusal::{Refusal, Result};
 pub(crate) const API_KEY_HEADER: &str = "x-api-key";
 /// For anything that is parsed whole. Files, archives and stdin are streamed and have no such limit.
 pub(crate) const MAX_MESSAGE: usize = 8 << 20;
+pub(crate) const DEFAULT_PAGE: u32 = 100;
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
@@ -134,4 +135,8 @@ impl FromRequestParts<App> for Named {
 /// Splits `a,b` and repeats of a key alike.
 pub(crate) fn comma_separated(values: &[String]) -> impl Iterator<Item = &str> {
     values.iter().flat_map(|value| value.split(',')).map(str::trim).filter(|value| !value.is_empty())
+}
+
+pub(crate) fn cursor(token: Option<String>) -> Result<Option<Cursor>> {
+    token.map(|token| token.parse()).transpose().map_err(Refusal::invalid)
 }

@@ -18,7 +18,7 @@ CREATE TABLE api_keys (
     UNIQUE (team, name)
 );
 
--- A template that was replaced or removed has no name, and stays while sandboxes use it.
+-- A template that was replaced or removed has no name, and stays while sandboxes or snapshots use it.
 CREATE TABLE templates (
     id BIGINT PRIMARY KEY,
     team TEXT NOT NULL REFERENCES teams (id),
@@ -36,6 +36,7 @@ CREATE TABLE sandboxes (
     state TEXT NOT NULL,
     template BIGINT REFERENCES templates (id),
     template_name TEXT NOT NULL,
+    parent TEXT,
     created_at BIGINT NOT NULL,
     due_at BIGINT,
     record TEXT NOT NULL
@@ -47,6 +48,7 @@ CREATE INDEX sandboxes_by_age ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_state ON sandboxes (node, state);
 CREATE INDEX sandboxes_by_template ON sandboxes (template);
 CREATE INDEX sandboxes_by_due ON sandboxes (node, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX sandboxes_by_parent ON sandboxes (parent) WHERE parent IS NOT NULL;
 
 CREATE TABLE sandbox_metadata (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
@@ -59,6 +61,7 @@ CREATE TABLE commands (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
     id TEXT NOT NULL,
     team TEXT NOT NULL,
+    service TEXT,
     started_at BIGINT NOT NULL,
     record TEXT NOT NULL,
     outcome TEXT,
@@ -73,6 +76,23 @@ CREATE TABLE events (
     record TEXT NOT NULL,
     PRIMARY KEY (sandbox, sequence)
 );
+
+CREATE TABLE snapshots (
+    id TEXT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    node TEXT NOT NULL,
+    name TEXT,
+    sandbox TEXT NOT NULL,
+    template BIGINT NOT NULL REFERENCES templates (id),
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT,
+    record TEXT NOT NULL,
+    UNIQUE (team, name)
+);
+CREATE INDEX snapshots_by_age ON snapshots (team, created_at, id);
+CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
+CREATE INDEX snapshots_by_template ON snapshots (template);
+CREATE INDEX snapshots_by_expiry ON snapshots (node, expires_at) WHERE expires_at IS NOT NULL;
 
 -- The only subvolumes that a server may delete: those being prepared, and those whose owner was purged.
 CREATE TABLE disposable_subvolumes (

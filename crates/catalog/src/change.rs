@@ -8,7 +8,8 @@ use sqlx::{AnyConnection, query};
 
 use crate::Result;
 use crate::model::{
-    ApiKey, Command, Event, NodeId, Outcome, Sandbox, SandboxId, State, SubvolumeId, TeamId, Template,
+    ApiKey, Command, Event, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId, State, SubvolumeId,
+    TeamId, Template,
 };
 
 #[derive(Debug)]
@@ -34,7 +35,8 @@ pub enum Change {
         sandbox: SandboxId,
         event: Event,
     },
-    /// Adds a command or its outcome. An outcome, once known, stays.
+    /// Adds a command or its outcome. Once it has ended it stays so, but a rollback to a memory image can
+    /// bring back one that was interrupted.
     PutCommand {
         sandbox: SandboxId,
         command: Command,
@@ -49,6 +51,10 @@ pub enum Change {
         sandbox: SandboxId,
         keep: u32,
     },
+    /// Removes the commands and events of a sandbox.
+    ForgetHistory(SandboxId),
+    AddSnapshot(Box<Snapshot>),
+    DeleteSnapshot(SnapshotId),
     MarkDisposable(NodeId, SubvolumeId),
     UnmarkDisposable(NodeId, SubvolumeId),
 }
@@ -82,7 +88,7 @@ impl Change {
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::UpdateSandbox(sandbox) => bind_sandbox(
                 "UPDATE sandboxes SET node = $2, generation = $3, name = $4, state = $5, template = $6,
-                 due_at = $7, record = $8 WHERE id = $1",
+                 due_at = $7, record = $8, template_name = $9 WHERE id = $1",
                 sandbox,
             )?,
             Self::ForgetSandbox(id) => query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()),
@@ -94,15 +100,17 @@ impl Change {
             .bind(sandbox.as_str())
             .bind(json(event)?),
             Self::PutCommand { sandbox, command } => query(
-                "INSERT INTO commands (sandbox, id, team, started_at, record, outcome)
-                 SELECT id, $2, team, $3, $4, $5 FROM sandboxes WHERE id = $1
-                 ON CONFLICT (sandbox, id) DO UPDATE SET outcome = COALESCE(commands.outcome, excluded.outcome)",
+                "INSERT INTO commands (sandbox, id, team, started_at, record, outcome, service)
+                 SELECT id, $2, team, $3, $4, $5, $6 FROM sandboxes WHERE id = $1
+                 ON CONFLICT (sandbox, id) DO UPDATE SET outcome = excluded.outcome
+                 WHERE commands.outcome IS NULL OR commands.outcome LIKE '{\"interrupted%'",
             )
             .bind(sandbox.as_str())
             .bind(command.id.as_str())
             .bind(command.started_at.as_microsecond())
             .bind(json(command)?)
-            .bind(command.outcome.as_ref().map(json).transpose()?),
+            .bind(command.outcome.as_ref().map(json).transpose()?)
+.bind(command.service.as_deref()),
             Self::InterruptCommands { sandbox, at } => {
                 query("UPDATE commands SET outcome = $2 WHERE sandbox = $1 AND outcome IS NULL")
                     .bind(sandbox.as_str())
@@ -114,6 +122,24 @@ impl Change {
             )
             .bind(sandbox.as_str())
             .bind(i64::from(*keep)),
+            Self::ForgetHistory(id) => {
+                query("DELETE FROM commands WHERE sandbox = $1").bind(id.as_str()).execute(&mut *db).await?;
+                query("DELETE FROM events WHERE sandbox = $1").bind(id.as_str())
+            }
+            Self::AddSnapshot(snapshot) => query(
+                "INSERT INTO snapshots (id, team, node, name, sandbox, template, created_at, expires_at, record)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+            )
+            .bind(snapshot.id.as_str())
+            .bind(snapshot.team.as_str())
+            .bind(snapshot.node.as_str())
+            .bind(snapshot.name.as_deref())
+            .bind(snapshot.sandbox.as_str())
+            .bind(snapshot.template.column())
+            .bind(snapshot.created_at.as_microsecond())
+            .bind(snapshot.expires_at.map(|at| at.as_microsecond()))
+            .bind(json(snapshot)?),
+            Self::DeleteSnapshot(id) => query("DELETE FROM snapshots WHERE id = $1").bind(id.as_str()),
             Self::MarkDisposable(node, id) => {
                 query("INSERT INTO disposable_subvolumes (node, id) VALUES ($1, $2) ON CONFLICT DO NOTHING")
                     .bind(node.as_str())
@@ -135,7 +161,7 @@ fn retire_template<'q>(team: &'q TeamId, name: &'q str) -> Query<'q> {
     query("UPDATE templates SET name = NULL WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
 }
 
-/// Binds the columns that can change, as `$1` to `$8`.
+/// Binds the columns that can change, as `$1` to `$9`.
 fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>> {
     let holds_template = !matches!(sandbox.state, State::Purged { .. });
     Ok(query(sql)
@@ -146,17 +172,18 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
         .bind(sandbox.state.kind().as_str())
         .bind(holds_template.then(|| sandbox.template.column()))
         .bind(sandbox.due_at().map(|at| at.as_microsecond()))
-        .bind(json(sandbox)?))
+        .bind(json(sandbox)?)
+        .bind(&sandbox.template_name))
 }
 
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
-        (id, node, generation, name, state, template, due_at, record, team, template_name, created_at)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
+        (id, node, generation, name, state, template, due_at, record, template_name, team, created_at, parent)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)";
     bind_sandbox(insert, sandbox)?
         .bind(sandbox.team.as_str())
-        .bind(&sandbox.template_name)
         .bind(sandbox.created_at.as_microsecond())
+        .bind(sandbox.parent.as_ref().map(SandboxId::as_str))
         .execute(&mut *db)
         .await?;
     for (key, value) in &sandbox.metadata {

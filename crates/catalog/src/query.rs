@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use sqlx::{AssertSqlSafe, query_as, query_scalar};
 
 use crate::model::{
-    ApiKey, Command, CommandId, Event, NodeId, Sandbox, SandboxId, StateKind, SubvolumeId, TeamId, Template,
+    ApiKey, Command, CommandId, Event, NodeId, Sandbox, SandboxId, Snapshot, StateKind, SubvolumeId, TeamId,
+    Template,
 };
 use crate::{Catalog, Result};
 
@@ -27,11 +28,15 @@ pub struct Filter {
 
 /// A place in a list that stays put when sandboxes come and go.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Cursor(i64, SandboxId);
+pub struct Cursor(i64, String);
 
 impl Cursor {
     pub fn after(sandbox: &Sandbox) -> Self {
-        Self(sandbox.created_at.as_microsecond(), sandbox.id.clone())
+        Self(sandbox.created_at.as_microsecond(), sandbox.id.to_string())
+    }
+
+    pub fn after_snapshot(snapshot: &Snapshot) -> Self {
+        Self(snapshot.created_at.as_microsecond(), snapshot.id.to_string())
     }
 }
 
@@ -45,7 +50,9 @@ impl FromStr for Cursor {
     type Err = &'static str;
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        let parsed = text.split_once('-').and_then(|(at, id)| Some(Self(at.parse().ok()?, id.parse().ok()?)));
+        let parsed = text
+            .split_once('-')
+            .and_then(|(at, id)| Some(Self(at.parse().ok()?, id.parse::<SandboxId>().ok()?.0)));
         parsed.ok_or("the page token is not one that this server gave out")
     }
 }
@@ -80,11 +87,12 @@ impl Catalog {
         parse(query.bind(team.as_str()).fetch_all(&self.pool).await?)
     }
 
-    /// Templates that have neither a name nor a sandbox.
+    /// Templates that have no name, no sandbox and no snapshot.
     pub async fn unused_templates(&self) -> Result<Vec<Template>> {
         let query = query_scalar(
             "SELECT record FROM templates WHERE name IS NULL
-             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)",
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)
+             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template = templates.id)",
         );
         parse(query.fetch_all(&self.pool).await?)
     }
@@ -192,6 +200,59 @@ impl Catalog {
             .await?
             .map(command)
             .transpose()
+    }
+
+    /// The newest run of a service.
+    pub async fn service_command(&self, sandbox: &SandboxId, service: &str) -> Result<Option<Command>> {
+        let query = query_as(
+            "SELECT record, outcome FROM commands WHERE sandbox = $1 AND service = $2
+             ORDER BY outcome IS NULL DESC, started_at DESC LIMIT 1",
+        );
+        query.bind(sandbox.as_str()).bind(service).fetch_optional(&self.pool).await?.map(command).transpose()
+    }
+
+    pub async fn workers(&self, parent: &SandboxId) -> Result<Vec<SandboxId>> {
+        let query = query_scalar("SELECT id FROM sandboxes WHERE parent = $1 AND state <> 'purged'");
+        Ok(query.bind(parent.as_str()).fetch_all(&self.pool).await?.into_iter().map(SandboxId).collect())
+    }
+
+    /// Workers that have outlived their parent.
+    pub async fn orphans(&self, node: &NodeId) -> Result<Vec<SandboxId>> {
+        let query = query_scalar(
+            "SELECT id FROM sandboxes AS worker WHERE parent IS NOT NULL AND node = $1 AND state <> 'purged'
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = worker.parent AND state NOT IN ('removed', 'purged'))",
+        );
+        Ok(query.bind(node.as_str()).fetch_all(&self.pool).await?.into_iter().map(SandboxId).collect())
+    }
+
+    /// By id or name.
+    pub async fn snapshot(&self, team: &TeamId, reference: &str) -> Result<Option<Snapshot>> {
+        let query = query_scalar("SELECT record FROM snapshots WHERE team = $1 AND (id = $2 OR name = $2)");
+        Ok(parse(query.bind(team.as_str()).bind(reference).fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    /// Newest first.
+    pub async fn snapshots(
+        &self,
+        team: &TeamId,
+        sandbox: Option<&SandboxId>,
+        after: Option<&Cursor>,
+        limit: u32,
+    ) -> Result<Vec<Snapshot>> {
+        let query = query_scalar(
+            "SELECT record FROM snapshots WHERE team = $1 AND sandbox = COALESCE($2, sandbox)
+             AND (created_at, id) < ($3, $4) ORDER BY created_at DESC, id DESC LIMIT $5",
+        );
+        let query = query.bind(team.as_str()).bind(sandbox.map(SandboxId::as_str));
+        let query = query.bind(after.map_or(i64::MAX, |at| at.0)).bind(after.map_or("", |at| &at.1));
+        parse(query.bind(i64::from(limit)).fetch_all(&self.pool).await?)
+    }
+
+    pub async fn next_snapshot_to_expire(&self, node: &NodeId) -> Result<Option<Snapshot>> {
+        let query = query_scalar(
+            "SELECT record FROM snapshots WHERE node = $1 AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1",
+        );
+        Ok(parse(query.bind(node.as_str()).fetch_optional(&self.pool).await?)?.pop())
     }
 
     pub async fn disposable_subvolumes(&self, node: &NodeId) -> Result<Vec<SubvolumeId>> {

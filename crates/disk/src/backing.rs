@@ -72,7 +72,12 @@ pub(crate) struct LoopFile {
 }
 
 impl Backing {
-    pub(crate) fn open(data_directory: &Path, root: &Path, config: &PoolConfig) -> Result<Self> {
+    pub(crate) fn open(
+        data_directory: &Path,
+        root: &Path,
+        config: &PoolConfig,
+        may_create: bool,
+    ) -> Result<Self> {
         fs::create_dir_all(root)?;
         let mounted = root.metadata()?.dev() != data_directory.metadata()?.dev();
         let image = data_directory.join("pool.img");
@@ -88,6 +93,7 @@ impl Backing {
         }
         let file = LoopFile { path: image, config: config.clone(), growing: Mutex::default() };
         if !file.path.try_exists()? {
+            ensure!(may_create, "{} is missing, and no device is set", file.path.display());
             file.create()?;
         }
         if !mounted {

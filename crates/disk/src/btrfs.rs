@@ -110,7 +110,12 @@ fn split(path: &Path) -> io::Result<(&Path, &[u8])> {
 }
 
 /// Makes a snapshot of `source`, or without one an empty subvolume, that counts toward `parent`.
-pub(crate) fn create_subvolume(path: &Path, source: Option<&Path>, parent: Qgroup) -> io::Result<()> {
+pub(crate) fn create_subvolume(
+    path: &Path,
+    source: Option<&Path>,
+    parent: Qgroup,
+    read_only: bool,
+) -> io::Result<()> {
     let (directory, name) = split(path)?;
     let source = source.map(File::open).transpose()?;
     // `struct btrfs_qgroup_inherit`: flags, three counts, five words of limits, then the one qgroup.
@@ -118,7 +123,7 @@ pub(crate) fn create_subvolume(path: &Path, source: Option<&Path>, parent: Qgrou
     let mut arguments = VolumeArgsV2 {
         fd: source.as_ref().map_or(0, AsRawFd::as_raw_fd).into(),
         transaction: 0,
-        flags: SUBVOL_QGROUP_INHERIT,
+        flags: SUBVOL_QGROUP_INHERIT | if read_only { SUBVOL_RDONLY } else { 0 },
         inherit_size: size_of_val(&inherit) as u64,
         inherit: inherit.as_ptr().expose_provenance() as u64,
         unused: [0; 2],

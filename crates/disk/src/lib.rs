@@ -4,6 +4,8 @@
 //! format                       the version of this layout
 //! templates/<id>/root          a template's files: the shared lower layer of its sandboxes
 //! disks/<id>/{upper,work}      a sandbox's own layer
+//! snapshots/<id>/{upper,work}  a read-only copy of one
+//! images/<id>                  a memory image
 //! ```
 //!
 //! Each `<id>` is a subvolume, and also the number of the qgroup that limits it.
@@ -11,6 +13,8 @@
 mod backing;
 mod btrfs;
 mod ceiling;
+mod diff;
+mod image;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -25,13 +29,37 @@ pub use self::backing::{PoolConfig, Space, check_btrfs, check_programs, space};
 use self::btrfs::Qgroup;
 pub use self::ceiling::BootRoom;
 use self::ceiling::{BOOT_SLACK, Ceiling};
+pub use self::diff::{Diff, Difference, Tree};
+pub use self::image::SealedImage;
 
 const FORMAT: &str = "1";
-const TEMPLATES: &str = "templates";
-const DISKS: &str = "disks";
+/// In the data directory, once there is a pool: what it was last found on.
+const MARKER: &str = "pool.location";
 
 /// Subvolume ids are numbers below this, as that is all the room that a qgroup's number has.
 pub const ID_LIMIT: u64 = 1 << 48;
+
+/// What a subvolume holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Template,
+    Disk,
+    Snapshot,
+    Image,
+}
+
+impl Kind {
+    const ALL: [Self; 4] = [Self::Template, Self::Disk, Self::Snapshot, Self::Image];
+
+    fn directory(self) -> &'static str {
+        match self {
+            Self::Template => "templates",
+            Self::Disk => "disks",
+            Self::Snapshot => "snapshots",
+            Self::Image => "images",
+        }
+    }
+}
 
 #[derive(Debug)]
 pub struct Pool {
@@ -54,9 +82,23 @@ impl Pool {
     /// Makes and mounts the pool where that is still to be done.
     pub fn open(data_directory: &Path, config: &PoolConfig) -> Result<Self> {
         let root = data_directory.join("pool");
-        let backing = Backing::open(data_directory, &root, config).context("cannot mount the pool")?;
-        check_format(&root)?;
-        [TEMPLATES, DISKS].iter().try_for_each(|name| fs::create_dir_all(root.join(name)))?;
+        let marker = data_directory.join(MARKER);
+        let known = fs::read_to_string(&marker).ok();
+        let backing =
+            Backing::open(data_directory, &root, config, known.is_none()).context("cannot mount the pool");
+        let backing = backing.and_then(|backing| match check_format(&root, known.is_none()) {
+            Ok(()) => Ok(backing),
+            Err(error) => backing.release(&root).and(Err(error)),
+        });
+        // A new, empty pool in its place would look like the loss of every sandbox.
+        let backing = match &known {
+            Some(place) => backing.with_context(|| format!("the pool was last on {}", place.trim()))?,
+            None => backing?,
+        };
+        if known != Some(backing.to_string()) {
+            fs::write(marker, backing.to_string())?;
+        }
+        Kind::ALL.iter().try_for_each(|kind| fs::create_dir_all(root.join(kind.directory())))?;
         let qgroups = btrfs::sysfs_directory(&root)?.join("qgroups");
         if !qgroups.exists() {
             btrfs::enable_simple_quotas(&root)
@@ -95,8 +137,13 @@ impl Pool {
         self.backing.to_string()
     }
 
-    fn path(&self, kind: &str, id: u64) -> PathBuf {
-        self.root.join(kind).join(format!("{id:012x}"))
+    fn path(&self, kind: Kind, id: u64) -> PathBuf {
+        self.root.join(kind.directory()).join(format!("{id:012x}"))
+    }
+
+    fn find(&self, id: u64) -> Result<PathBuf> {
+        let found = Kind::ALL.into_iter().map(|kind| self.path(kind, id)).find(|path| path.exists());
+        found.with_context(|| format!("subvolume {id:012x} is not in the pool"))
     }
 
     fn create_qgroup(&self, id: u64) -> Result<()> {
@@ -106,9 +153,9 @@ impl Pool {
 
     /// Returns the empty directory to fill with at most `limit` bytes.
     pub fn begin_template(&self, id: u64, limit: u64) -> Result<PathBuf> {
-        let path = self.path(TEMPLATES, id);
+        let path = self.path(Kind::Template, id);
         self.create_qgroup(id)?;
-        btrfs::create_subvolume(&path, None, Qgroup::parent(id)).context("cannot make a subvolume")?;
+        btrfs::create_subvolume(&path, None, Qgroup::parent(id), false).context("cannot make a subvolume")?;
         self.set_quota(id, limit)?;
         let root = path.join("root");
         fs::create_dir(&root)?;
@@ -118,7 +165,7 @@ impl Pool {
 
     /// Makes the template durable and read-only, and returns its size.
     pub fn seal_template(&self, id: u64) -> Result<u64> {
-        let path = self.path(TEMPLATES, id);
+        let path = self.path(Kind::Template, id);
         let root = path.join("root").metadata()?;
         // Disks inherit these two. The upper directory lends its owner and mode to the sandbox's `/`.
         ["upper", "work"].iter().try_for_each(|name| fs::create_dir(path.join(name)))?;
@@ -129,23 +176,31 @@ impl Pool {
         self.usage(id)
     }
 
-    /// A disk is a snapshot of its template, although it uses none of that copy's files. Subvolumes number
+    /// Makes `id` a copy of `source` that shares its blocks. Only a disk is writable.
+    ///
+    /// Even a new disk is a copy, of its template, although it uses none of those files. Subvolumes number
     /// their inodes independently and overlayfs shows both layers as one device, so in a fresh subvolume new
     /// files would get the numbers of template files, and `cp` would take two unrelated files for the same.
-    pub fn create_disk(&self, id: u64, template: u64) -> Result<()> {
+    pub fn copy(&self, source: u64, id: u64, kind: Kind) -> Result<()> {
         self.create_qgroup(id)?;
         btrfs::create_subvolume(
-            &self.path(DISKS, id),
-            Some(&self.path(TEMPLATES, template)),
+            &self.path(kind, id),
+            Some(&self.find(source)?),
             Qgroup::parent(id),
+            kind != Kind::Disk,
         )
-        .context("cannot make the sandbox's disk")
+        .context("cannot copy the disk")
+    }
+
+    /// What a copy would first have to write out.
+    pub fn unwritten(&self, id: u64) -> Result<u64> {
+        Ok(Qgroup::parent(id).usage(&self.qgroups)?.unwritten)
     }
 
     pub fn layers(&self, id: u64, template: u64) -> Layers {
-        let disk = self.path(DISKS, id);
+        let disk = self.path(Kind::Disk, id);
         Layers {
-            lower: self.path(TEMPLATES, template).join("root"),
+            lower: self.path(Kind::Template, template).join("root"),
             upper: disk.join("upper"),
             work: disk.join("work"),
         }
@@ -172,9 +227,9 @@ impl Pool {
         Ok(rustix::fs::syncfs(File::open(&self.root)?)?)
     }
 
-    /// Deletes a disk or a template, or as much of one as exists. Its space comes back in the background.
+    /// Deletes a subvolume and its qgroup, or as much of one as exists. Its space comes back in the background.
     pub fn delete(&self, id: u64) -> Result<()> {
-        for path in [DISKS, TEMPLATES].map(|kind| self.path(kind, id)) {
+        for path in Kind::ALL.map(|kind| self.path(kind, id)) {
             if path.try_exists()? {
                 let own = Qgroup::of_subvolume(&path)?;
                 btrfs::detach_qgroup(&self.root, own, Qgroup::parent(id))?;
@@ -190,9 +245,10 @@ impl Pool {
     }
 }
 
-fn check_format(root: &Path) -> Result<()> {
+fn check_format(root: &Path, may_create: bool) -> Result<()> {
     let path = root.join("format");
     if !path.try_exists()? {
+        ensure!(may_create, "this is another filesystem, with no pool on it");
         let draft = path.with_extension("new");
         let mut file = File::create(&draft)?;
         writeln!(file, "{FORMAT}").and_then(|()| file.sync_all())?;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use hibernal_protocol::Env;
 use jiff::Timestamp;
 
-use crate::model::{PublicPorts, Resources, SandboxId, Size};
-use crate::{Engine, Error, ErrorKind, Result};
+use crate::model::{MemoryImage, PublicPorts, Resources, SandboxId, Size, TimeLimits};
+use crate::{Engine, Error, ErrorKind, Point, Result};
 
 pub const MAX_PAGE: u32 = 1000;
 const MIN_MEMORY: Size = Size::mib(32);
@@ -106,6 +106,30 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     require(name.parse::<SandboxId>().is_err(), || {
         format!("the name {name:?} would be taken for an id; add a hyphen")
     })
+}
+
+pub(crate) fn check_snapshot_name(name: &str) -> Result<()> {
+    check_name(name)?;
+    require(matches!(name.to_owned().into(), Point::Snapshot(_)), || {
+        format!("{name:?} means something else, so no snapshot can have that name")
+    })
+}
+
+pub(crate) fn check_image_fits(image: &MemoryImage, resources: Resources) -> Result<()> {
+    // An image also holds the guest, and CRIU's own records.
+    require(image.size.0 <= resources.memory.0 + MIN_MEMORY.0, || {
+        format!("the processes need {} of memory, which is more than {}", image.size, resources.memory)
+    })
+}
+
+pub(crate) fn check_span(span: Duration) -> Result<()> {
+    require(!span.is_zero(), || "a timeout, lifetime or other period must be above zero".into())?;
+    from_now(span).map(drop)
+}
+
+pub(crate) fn check_limits(limits: TimeLimits) -> Result<()> {
+    limits.idle.map(from_now).transpose()?;
+    limits.retention.into_iter().chain(limits.max_age).try_for_each(check_span)
 }
 
 pub(crate) fn check_metadata<'a>(

@@ -1,16 +1,19 @@
-//! From a disk to a guest that answers.
+//! From a disk, and perhaps a memory image, to a guest that answers.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use hibernal_catalog::Change;
+use hibernal_disk::{BootRoom, Kind};
 use hibernal_protocol::{Hello, Request};
-use hibernal_runtime::{Instance, Layers, Limits};
+use hibernal_runtime::{Instance, Layers, Limits, Wiring};
+use jiff::Timestamp;
 
 use crate::guest::Guest;
-use crate::model::{Resources, SandboxId, SubvolumeId};
-use crate::{Engine, Result, crash};
+use crate::model::{self, Reason, Recovery, Resources, SandboxId, SubvolumeId};
+use crate::subvolumes::Scratch;
+use crate::{Engine, Error, Result, crash};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -19,6 +22,22 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Shape {
     pub(crate) template: SubvolumeId,
     pub(crate) outbound: bool,
+}
+
+/// What is to be started.
+#[derive(Debug, Clone)]
+pub(crate) struct Plan {
+    pub(crate) id: SandboxId,
+    pub(crate) disk: SubvolumeId,
+    pub(crate) shape: Shape,
+    pub(crate) resources: Resources,
+}
+
+impl Plan {
+    pub(crate) fn of(record: &model::Sandbox) -> Self {
+        let shape = Shape { template: record.template, outbound: record.network.outbound };
+        Self { id: record.id.clone(), disk: record.disk, shape, resources: record.resources }
+    }
 }
 
 #[derive(Debug)]
@@ -30,10 +49,15 @@ pub(crate) struct Booted {
 /// A booted sandbox that has no record. Its disk is marked disposable until one claims it.
 #[derive(Debug)]
 pub(crate) struct Unclaimed {
-    pub(crate) id: SandboxId,
-    pub(crate) disk: SubvolumeId,
-    pub(crate) resources: Resources,
+    pub(crate) plan: Plan,
     pub(crate) booted: Booted,
+    /// Set if it should have had processes, and was booted instead.
+    pub(crate) loss: Option<Recovery>,
+}
+
+pub(crate) fn restore_failed(id: &SandboxId, error: Error) -> Recovery {
+    tracing::warn!(sandbox = %id, "booting from the disk, since the memory cannot be restored: {error}");
+    Recovery { at: Timestamp::now(), reason: Reason::RestoreFailed, detail: Some(error.message) }
 }
 
 impl Engine {
@@ -51,57 +75,96 @@ impl Engine {
         self.with_pool(move |pool| pool.set_quota(disk.0, resources.disk.0)).await
     }
 
-    /// Returns an unused id, already recorded as disposable so that a crash cannot leak its subvolume.
-    pub(crate) async fn reserve_subvolume(&self) -> Result<SubvolumeId> {
-        let id = SubvolumeId(rand::random_range(1..hibernal_disk::ID_LIMIT));
-        self.catalog.commit(vec![Change::MarkDisposable(self.node.clone(), id)]).await?;
-        Ok(id)
+    /// Boots a fresh copy of the template.
+    pub(crate) async fn prepare(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
+        self.start_on(self.copy(shape.template, Kind::Disk).await?, shape, resources, None).await
     }
 
-    pub(crate) async fn prepare(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
-        let (id, disk) = (SandboxId::random(), self.reserve_subvolume().await?);
-        crash::point("create.reserved");
-        let booted = async {
-            self.with_pool(move |pool| pool.create_disk(disk.0, shape.template.0)).await?;
-            crash::point("create.disk_made");
-            self.boot(&id, disk, shape, resources).await
+    /// `image` is an error where there should have been one.
+    pub(crate) async fn start_on(
+        &self,
+        disk: Scratch,
+        shape: Shape,
+        resources: Resources,
+        image: Option<Result<PathBuf>>,
+    ) -> Result<Unclaimed> {
+        let plan = Plan { id: SandboxId::random(), disk: disk.id, shape, resources };
+        let (booted, loss) = match image {
+            None => (self.boot(&plan).await?, None),
+            Some(image) => match async { self.restore(&plan, &image?, async { Ok(()) }).await }.await {
+                Ok(booted) => (booted, None),
+                Err(error) => (self.boot(&plan).await?, Some(restore_failed(&plan.id, error))),
+            },
         };
-        let booted = booted.await.inspect_err(|_| self.janitor.dispose(disk))?;
-        Ok(Unclaimed { id, disk, resources, booted })
+        disk.keep();
+        Ok(Unclaimed { plan, booted, loss })
     }
 
     pub(crate) async fn discard(&self, unclaimed: Unclaimed) {
         unclaimed.booted.guest.disconnect();
         match unclaimed.booted.instance.stop().await {
-            Ok(()) => self.janitor.dispose(unclaimed.disk),
+            Ok(()) => self.janitor.dispose(unclaimed.plan.disk),
             Err(error) => tracing::error!("cannot stop an unused sandbox: {error:#}"),
         }
     }
 
-    pub(crate) async fn boot(
-        &self,
-        id: &SandboxId,
-        disk: SubvolumeId,
-        shape: Shape,
-        resources: Resources,
-    ) -> Result<Booted> {
+    async fn open_disk(&self, plan: &Plan) -> Result<(Layers, BootRoom)> {
+        let Plan { disk, shape, resources, .. } = *plan;
         let room = self.with_pool(move |pool| pool.make_room_to_boot(disk.0, resources.disk.0)).await?;
         let hibernal_disk::Layers { lower, upper, work } = self.pool.layers(disk.0, shape.template.0);
-        let instance =
-            self.runtime.boot(id.as_str(), Layers { lower, upper, work }, self.limits(resources)).await?;
-        crash::point("boot.launched");
-        let quota = self.with_pool(move |pool| {
+        Ok((Layers { lower, upper, work }, room))
+    }
+
+    async fn enforce_quota(&self, plan: &Plan, room: BootRoom) -> Result<()> {
+        let Plan { disk, resources, .. } = *plan;
+        self.with_pool(move |pool| {
             drop(room);
             pool.set_quota(disk.0, resources.disk.0)
+        })
+        .await
+    }
+
+    pub(crate) async fn boot(&self, plan: &Plan) -> Result<Booted> {
+        let (layers, room) = self.open_disk(plan).await?;
+        let instance = self.runtime.boot(plan.id.as_str(), layers, self.limits(plan.resources)).await?;
+        crash::point("boot.launched");
+        let network =
+            async { Ok(self.network.attach(instance.network_namespace()?, plan.shape.outbound).await?) };
+        let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greet(&*instance));
+        crash::point("boot.ready");
+        or_stop(ready.map(|((), (), guest)| guest), instance).await
+    }
+
+    /// No process runs before `meanwhile` has succeeded.
+    pub(crate) async fn restore(
+        &self,
+        plan: &Plan,
+        image: &Path,
+        meanwhile: impl Future<Output = Result<()>> + Send,
+    ) -> Result<Booted> {
+        let (layers, room) = self.open_disk(plan).await?;
+        let wiring: Wiring = Box::new(|namespace| {
+            Box::pin(async {
+                let (network, other) =
+                    tokio::join!(self.network.attach(namespace, plan.shape.outbound), meanwhile);
+                crash::point("restore.wired");
+                network.and(other.map_err(Into::into))
+            })
         });
-        let network = async { Ok(self.network.attach(instance.network_namespace()?, shape.outbound).await?) };
-        match tokio::try_join!(quota, network, greet(&*instance)) {
-            Ok(((), (), guest)) => {
-                crash::point("boot.ready");
-                Ok(Booted { instance, guest })
-            }
-            Err(error) => instance.stop().await.map_err(Into::into).and(Err(error)),
-        }
+        let instance = self
+            .runtime
+            .restore(plan.id.as_str(), layers, self.limits(plan.resources), image, wiring)
+            .await?;
+        crash::point("restore.done");
+        let ready = tokio::try_join!(self.enforce_quota(plan, room), Guest::connect(&*instance));
+        or_stop(ready.map(|((), guest)| guest), instance).await
+    }
+}
+
+async fn or_stop(guest: Result<Guest>, instance: Arc<dyn Instance>) -> Result<Booted> {
+    match guest {
+        Ok(guest) => Ok(Booted { instance, guest }),
+        Err(error) => instance.stop().await.map_err(Into::into).and(Err(error)),
     }
 }
 

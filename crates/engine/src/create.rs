@@ -4,20 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_catalog::Change;
+use hibernal_disk::Kind;
 use hibernal_protocol::Env;
 use jiff::Timestamp;
 
-use crate::admission::{self, from_now, require};
+use crate::admission::{self, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::model::{
     self, Deadline, DeadlineAction, Event, EventKind, Metadata, NetworkSettings, Reason, Resources, State,
-    Template, Wake,
+    TeamId, TimeLimits, Wake,
 };
+use crate::snapshots::Seed;
 use crate::{Caller, Engine, Error, Result, Sandbox, WantedResources, crash, parse_duration};
 
+/// For a worker that is given none.
+const WORKER_LIFETIME: Duration = Duration::from_hours(1);
+
 /// Each API fills this in from its own defaults.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct NewSandbox {
+    /// A template, or else a snapshot.
     pub template: String,
     pub name: Option<String>,
     pub resources: WantedResources,
@@ -26,9 +32,21 @@ pub struct NewSandbox {
     pub wake: Wake,
     /// Makes the sandbox ephemeral.
     pub lifetime: Option<Duration>,
+    /// Without an idle time, one that always wakes on access gets the server's. Zero means never.
+    pub limits: TimeLimits,
+    pub worker: Option<Worker>,
     pub network: NetworkSettings,
     pub metadata: Metadata,
     pub env: Env,
+}
+
+/// Makes a sandbox ephemeral, and ends it with its parent.
+#[derive(Debug, Clone)]
+pub struct Worker {
+    /// An id or a name.
+    pub parent: String,
+    /// Without this it gets no variables from its parent or its snapshot, and no memory, which may hold them.
+    pub inherit_secrets: bool,
 }
 
 impl NewSandbox {
@@ -37,59 +55,118 @@ impl NewSandbox {
         for (key, value) in &self.metadata {
             let Some(setting) = key.strip_prefix("hibernal.") else { continue };
             let unfit = |problem| Error::invalid(format!("metadata {key:?}: {problem}"));
+            let duration = || parse_duration(value).map(Some).map_err(unfit);
             match setting {
                 "name" => self.name = Some(value.clone()),
                 "disk" => self.resources.disk = Some(value.parse().map_err(unfit)?),
-                "lifetime" => self.lifetime = Some(parse_duration(value).map_err(unfit)?),
-                _ => return Err(unfit("no such setting; there are name, disk and lifetime".into())),
+                "idle" => (self.limits.idle, self.wake) = (duration()?, Wake::Always),
+                "lifetime" => self.lifetime = duration()?,
+                "max_age" => self.limits.max_age = duration()?,
+                "parent" => self.worker = Some(Worker { parent: value.clone(), inherit_secrets: false }),
+                _ => {
+                    return Err(unfit(
+                        "no such setting; there are name, disk, idle, lifetime, max_age and parent".into(),
+                    ));
+                }
             }
         }
         Ok(self)
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.name.as_deref().map(admission::check_name).transpose()?;
         admission::check_metadata(self.metadata.iter())?;
         admission::check_exec(&[], &self.env)?;
         admission::check_ports(&self.network.public_ports)?;
-        for span in self.timeout.into_iter().chain(self.lifetime) {
-            require(!span.is_zero(), || "a timeout or lifetime must be above zero".into())?;
-            from_now(span)?;
-        }
+        admission::check_limits(self.limits)?;
+        self.timeout.into_iter().chain(self.lifetime).try_for_each(admission::check_span)?;
         let fits_header = |host: &str| host.len() <= 255 && host.bytes().all(|byte| byte.is_ascii_graphic());
         require(self.network.host_header.as_deref().is_none_or(fits_header), || "that is no host name".into())
+    }
+
+    pub(crate) fn may_inherit(&self) -> bool {
+        self.worker.as_ref().is_none_or(|worker| worker.inherit_secrets)
+    }
+}
+
+/// A request whose names have been looked up.
+#[derive(Debug, Clone)]
+pub(crate) struct Order {
+    pub(crate) team: TeamId,
+    pub(crate) seed: Seed,
+    pub(crate) new: NewSandbox,
+    parent: Option<Sandbox>,
+}
+
+impl Order {
+    pub(crate) fn shape(&self) -> Shape {
+        Shape { template: self.seed.template, outbound: self.new.network.outbound }
     }
 }
 
 impl Engine {
     pub async fn create(self: &Arc<Self>, caller: &Caller, new: NewSandbox) -> Result<Sandbox> {
-        let new = new.with_settings_from_metadata()?;
+        let mut new = new.with_settings_from_metadata()?;
         new.check()?;
+        if new.wake == Wake::Always {
+            new.limits.idle = new.limits.idle.or(Some(self.settings.default_idle));
+        }
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let _in_use = engine.template_use.read().await;
-            let (template, resources, ()) = tokio::try_join!(
-                engine.template(&caller, &new.template),
-                engine.grant(new.resources, engine.default_resources()),
-                engine.require_room(),
-            )?;
-            let shape = Shape { template: template.id, outbound: new.network.outbound };
-            let unclaimed = engine.obtain(shape, resources).await?;
-            match engine.describe(&unclaimed, template, resources, new) {
-                Ok(record) => engine.claim(unclaimed, Arc::new(record)).await,
-                Err(error) => {
-                    engine.discard(unclaimed).await;
-                    Err(error)
-                }
-            }
+            let (seed, ()) = tokio::try_join!(engine.seed(&caller, &new.template), engine.require_room())?;
+            let resources = engine.grant(new.resources, seed.resources).await?;
+            let order = engine.order(caller, seed, new).await?;
+            let unclaimed = if order.seed.disk == order.seed.template {
+                engine.obtain(order.shape(), resources).await?
+            } else {
+                let image = match &order.seed.memory {
+                    Some(image) => admission::check_image_fits(image, resources).map(|()| Some(image))?,
+                    None => None,
+                };
+                let image =
+                    futures_util::future::OptionFuture::from(image.map(|image| engine.open_image(image)))
+                        .await;
+                engine
+                    .start_on(
+                        engine.copy(order.seed.disk, Kind::Disk).await?,
+                        order.shape(),
+                        resources,
+                        image,
+                    )
+                    .await?
+            };
+            engine.claim(unclaimed, order, resources).await
         })
         .await
     }
 
+    /// Decides what the new sandbox inherits.
+    pub(crate) async fn order(
+        self: &Arc<Self>,
+        caller: Caller,
+        mut seed: Seed,
+        mut new: NewSandbox,
+    ) -> Result<Order> {
+        let mut parent = None;
+        if let Some(worker) = &new.worker {
+            let found = self.sandbox(&caller, &worker.parent).await?.present()?;
+            seed.env.extend(found.given_env()?);
+            new.lifetime = new.lifetime.or(Some(WORKER_LIFETIME));
+            parent = Some(found);
+        }
+        if !new.may_inherit() {
+            (seed.env, seed.memory) = (Env::new(), None);
+        }
+        new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
+        admission::check_exec(&[], &new.env)?;
+        Ok(Order { team: caller.team, seed, new, parent })
+    }
+
     async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
         while let Some(spare) = self.spares.take(shape) {
-            let fitted = spare.resources == resources
-                || self.apply(&*spare.booted.instance, spare.disk, resources).await.is_ok();
+            let fitted = spare.plan.resources == resources
+                || self.apply(&*spare.booted.instance, spare.plan.disk, resources).await.is_ok();
             if fitted && spare.booted.guest.is_connected() {
                 return Ok(spare);
             }
@@ -98,23 +175,19 @@ impl Engine {
         self.prepare(shape, resources).await
     }
 
-    fn describe(
-        &self,
-        unclaimed: &Unclaimed,
-        template: Template,
-        resources: Resources,
-        new: NewSandbox,
-    ) -> Result<model::Sandbox> {
-        let now = Timestamp::now();
+    fn describe(&self, unclaimed: &Unclaimed, order: Order, resources: Resources) -> Result<model::Sandbox> {
+        let (Order { team, seed, new, parent }, now) = (order, Timestamp::now());
         Ok(model::Sandbox {
-            id: unclaimed.id.clone(),
-            team: template.team,
+            id: unclaimed.plan.id.clone(),
+            team,
             node: self.node.clone(),
             generation: 1,
             name: new.name,
-            template: template.id,
-            template_name: template.name,
-            disk: unclaimed.disk,
+            template: seed.template,
+            template_name: seed.template_name,
+            disk: unclaimed.plan.disk,
+            memory: None,
+            dump_failure: None,
             state: State::Running,
             reason: Reason::Requested,
             resources,
@@ -122,35 +195,59 @@ impl Engine {
             on_deadline: new.on_deadline,
             wake: new.wake,
             expires_at: new.lifetime.map(|lifetime| now + lifetime),
+            limits: TimeLimits { idle: new.limits.idle.filter(|idle| !idle.is_zero()), ..new.limits },
+            held_until: None,
+            asleep_since: None,
+            parent: parent.map(|parent| parent.id()),
+            services: seed.services,
             network: new.network,
             metadata: new.metadata,
-            sealed_env: self.keys.seal(&unclaimed.id, &new.env)?,
+            sealed_env: self.keys.seal(&unclaimed.plan.id, &new.env)?,
             token_rotation: 0,
             boots: 1,
-            recovery: None,
+            recovery: unclaimed.loss.clone(),
             created_at: now,
             changed_at: now,
         })
     }
 
-    async fn claim(self: &Arc<Self>, unclaimed: Unclaimed, record: Arc<model::Sandbox>) -> Result<Sandbox> {
-        // The cell and its turn come first, since a list shows the sandbox from the moment of the commit.
-        let sandbox = Sandbox::new(self, self.registry.insert(record.clone()));
-        let turn = sandbox.turn().await;
-        let event = Event { at: record.created_at, kind: EventKind::Created, reason: Reason::Requested };
-        let changes = vec![
-            Change::AddSandbox(record.clone()),
-            Change::UnmarkDisposable(self.node.clone(), record.disk),
-            Change::AddEvent { sandbox: record.id.clone(), event },
-        ];
-        if let Err(error) = self.catalog.commit(changes).await {
-            self.discard(unclaimed).await;
-            return Err(error.into());
-        }
+    pub(crate) async fn claim(
+        self: &Arc<Self>,
+        unclaimed: Unclaimed,
+        order: Order,
+        resources: Resources,
+    ) -> Result<Sandbox> {
+        let event =
+            Event { detail: order.seed.origin.clone(), ..Event::now(EventKind::Created, Reason::Requested) };
+        let parent = order.parent.clone();
+        let recorded = async {
+            let record = Arc::new(self.describe(&unclaimed, order, resources)?);
+            // The cell and its turn come first, since a list shows the sandbox from the moment of the commit.
+            let turn = Sandbox::new(self, self.registry.insert(record.clone())).turn().await;
+            let changes = vec![
+                Change::AddSandbox(record.clone()),
+                Change::UnmarkDisposable(self.node.clone(), record.disk),
+                Change::AddEvent { sandbox: record.id.clone(), event },
+            ];
+            self.catalog.commit(changes).await?;
+            Ok(turn)
+        };
+        let turn = match recorded.await {
+            Ok(turn) => turn,
+            Err(error) => {
+                self.discard(unclaimed).await;
+                return Err(error);
+            }
+        };
         crash::point("create.recorded");
+        let (sandbox, record) = (Sandbox::clone(&turn), turn.record());
         turn.go_live(unclaimed.booted.instance, Some(unclaimed.booted.guest));
-        self.schedule.notice(&record);
+        self.schedule.notice(record.due_at());
         tracing::info!(sandbox = %record.id, template = record.template_name, "created");
+        // A parent that ended meanwhile did not see this worker.
+        if let Some(Err(gone)) = parent.map(Sandbox::present) {
+            return turn.purge(Reason::ParentEnded).await.and(Err(gone));
+        }
         Ok(sandbox)
     }
 }

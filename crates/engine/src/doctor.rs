@@ -36,6 +36,11 @@ pub fn checks() -> Vec<Check> {
     checks
 }
 
+/// Sandboxes run without it, but stay in RAM while paused. Only a server finds out whether it works.
+pub fn check_criu(program: &std::path::Path) -> Check {
+    Check { name: "CRIU", result: container::check_criu(program).map_err(|error| format!("{error:#}")) }
+}
+
 fn root() -> Result<String> {
     ensure!(rustix::process::geteuid().is_root(), "the server makes mounts and cgroups; run it with sudo");
     let needed = rustix::thread::CapabilitySet::SYS_ADMIN | rustix::thread::CapabilitySet::NET_ADMIN;

@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Asleep,
     /// The sandbox was paused, stopped or removed during the call.
     Interrupted,
+    /// The sandbox's memory cannot be put on disk.
+    CannotDump,
     UnknownUser,
     PortClosed,
     DiskFull,
@@ -80,7 +82,7 @@ impl From<hibernal_catalog::Error> for Error {
     fn from(error: hibernal_catalog::Error) -> Self {
         match error {
             hibernal_catalog::Error::NameTaken => {
-                Self::new(ErrorKind::AlreadyExists, "a sandbox has that name already")
+                Self::new(ErrorKind::AlreadyExists, "that name is in use already")
             }
             hibernal_catalog::Error::DiskFull => {
                 Self::new(ErrorKind::DiskFull, "the host's disk is full; free some space")

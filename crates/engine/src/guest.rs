@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::AbortHandle;
 
+use crate::activity::Busy;
 use crate::{Error, ErrorKind, Result};
 
 /// Ports and other calls each get half of the channels, so that a busy port cannot keep commands out.
@@ -27,6 +28,8 @@ pub(crate) struct Guest {
     connection: AbortHandle,
     calls: Arc<Semaphore>,
     tunnels: Arc<Semaphore>,
+    /// Passed on to each call, which then keeps the sandbox awake.
+    busy: Option<Arc<Busy>>,
 }
 
 impl Guest {
@@ -39,7 +42,12 @@ impl Guest {
             connection: tokio::spawn(connection).abort_handle(),
             calls: slots(),
             tunnels: slots(),
+            busy: None,
         })
+    }
+
+    pub(crate) fn for_request(self, busy: Busy) -> Self {
+        Self { busy: Some(Arc::new(busy)), ..self }
     }
 
     /// Ends every call, even one whose client has stopped reading and would never notice.
@@ -64,7 +72,7 @@ impl Guest {
         })?;
         let mut channel = self.opener.open().await.map_err(Error::guest)?;
         frame::send(&mut channel, request).await.map_err(Error::guest)?;
-        Ok(Call { channel, _slot: slot })
+        Ok(Call { channel, _slot: slot, _busy: self.busy.clone() })
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
@@ -77,6 +85,7 @@ impl Guest {
 pub struct Call {
     channel: Channel,
     _slot: OwnedSemaphorePermit,
+    _busy: Option<Arc<Busy>>,
 }
 
 impl Call {

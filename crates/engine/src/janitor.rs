@@ -56,10 +56,16 @@ impl Engine {
         Ok(self.catalog.commit(changes).await?)
     }
 
-    /// Purges the sandbox that was removed longest ago, if there is one.
+    /// Purges the sandboxes that were removed longest ago, until their disks should make enough room.
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
-        if let Some(oldest) = self.catalog.sandboxes_in(&self.node, StateKind::Removed).await?.first() {
-            self.load(&oldest.id).await?.purge_if_removed(Reason::PoolFull).await?;
+        let mut freed = 0;
+        for removed in self.catalog.sandboxes_in(&self.node, StateKind::Removed).await? {
+            if freed >= MIN_POOL_FREE.0 || self.stopping.is_cancelled() {
+                break;
+            }
+            let sandbox = self.load(&removed.id).await?;
+            freed += sandbox.disk_used().await?.0;
+            sandbox.purge_if_removed(Reason::PoolFull).await?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The rules of Hibernal: lifecycle, policies, commands and events. It knows no HTTP and makes no mounts.
 
+mod activity;
 mod admission;
 mod boot;
 mod crash;
@@ -8,6 +9,7 @@ mod data_directory;
 pub mod doctor;
 mod error;
 mod guest;
+mod hibernator;
 mod janitor;
 mod keys;
 mod metrics;
@@ -15,8 +17,10 @@ mod registry;
 mod sandbox;
 mod schedule;
 mod settings;
+mod snapshots;
 mod spares;
 mod startup;
+mod subvolumes;
 mod templates;
 
 use std::sync::Arc;
@@ -24,6 +28,7 @@ use std::sync::Arc;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Filter, model};
 use hibernal_disk::Pool;
+pub use hibernal_disk::{Diff, Difference};
 use hibernal_net::Network;
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
@@ -32,21 +37,23 @@ use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use self::activity::{Awake, Cause};
 pub use self::admission::{MAX_PAGE, WantedResources};
-pub use self::create::NewSandbox;
+pub use self::create::{NewSandbox, Worker};
 pub use self::data_directory::ADMIN_KEY_FILE;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::keys::{Caller, Token};
 pub use self::metrics::Sample;
 use self::model::{NodeId, Size, StateKind};
 pub use self::sandbox::*;
-pub use self::settings::{Settings, parse_duration};
+pub use self::settings::{Settings, default_criu, parse_duration};
 pub use self::templates::BASE_TEMPLATE;
 
 #[derive(Debug)]
 pub struct Engine {
     settings: Settings,
     node: NodeId,
+    boot_id: String,
     started_at: Timestamp,
     host: admission::Host,
     keys: keys::Keys,
@@ -57,7 +64,10 @@ pub struct Engine {
     registry: registry::Registry,
     spares: spares::Spares,
     schedule: schedule::Schedule,
-    janitor: janitor::Janitor,
+    janitor: Arc<janitor::Janitor>,
+    /// Subvolume ids that are marked disposable and not yet in use.
+    reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
+    hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
     /// Held for reading from when a template is looked up until a record or a spare refers to it.
     template_use: tokio::sync::RwLock<()>,
     /// Work that a shutdown waits for.
@@ -67,9 +77,18 @@ pub struct Engine {
 }
 
 #[derive(Debug)]
-pub struct Page {
-    pub sandboxes: Vec<model::Sandbox>,
+pub struct Page<T> {
+    pub items: Vec<T>,
     pub next: Option<Cursor>,
+}
+
+impl<T> Page<T> {
+    /// `items` holds one more than `limit` if there is another page.
+    fn of(mut items: Vec<T>, limit: u32, cursor: fn(&T) -> Cursor) -> Self {
+        let more = items.len() > limit as usize;
+        items.truncate(limit as usize);
+        Self { next: items.last().filter(|_| more).map(cursor), items }
+    }
 }
 
 #[derive(Debug)]
@@ -83,6 +102,7 @@ pub struct Status {
     pub pool_free: Size,
     pub sandboxes: Vec<(String, i64)>,
     pub spares: usize,
+    pub hibernation: Result<String>,
 }
 
 impl Engine {
@@ -116,22 +136,23 @@ impl Engine {
         if let Some(cell) = self.registry.cells().into_iter().find(|cell| has_token(&cell.record())) {
             return Ok(Some(Sandbox::new(self, cell)));
         }
-        match self.catalog.sandboxes_in(&self.node, StateKind::Stopped).await?.into_iter().find(has_token) {
-            Some(record) => self.load(&record.id).await.map(Some),
-            None => Ok(None),
+        for state in [StateKind::Hibernated, StateKind::Stopped] {
+            if let Some(record) =
+                self.catalog.sandboxes_in(&self.node, state).await?.into_iter().find(has_token)
+            {
+                return self.load(&record.id).await.map(Some);
+            }
         }
+        Ok(None)
     }
 
-    pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page> {
+    pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page<model::Sandbox>> {
         admission::check_page(limit)?;
         admission::check_metadata(filter.metadata.iter().map(|(key, value)| (key, value)))?;
-        let mut sandboxes = self.catalog.sandboxes(&caller.team, filter, limit + 1).await?;
-        let more = sandboxes.len() > limit as usize;
-        sandboxes.truncate(limit as usize);
-        Ok(Page { next: sandboxes.last().filter(|_| more).map(Cursor::after), sandboxes })
+        Ok(Page::of(self.catalog.sandboxes(&caller.team, filter, limit + 1).await?, limit, Cursor::after))
     }
 
-    pub async fn status(&self, caller: &Caller) -> Result<Status> {
+    pub async fn status(self: &Arc<Self>, caller: &Caller) -> Result<Status> {
         let space = self.with_pool(Pool::space).await?;
         Ok(Status {
             node: self.node.clone(),
@@ -143,6 +164,7 @@ impl Engine {
             pool_free: Size(space.free),
             sandboxes: self.catalog.count_by_state(&caller.team).await?,
             spares: self.spares.count(),
+            hibernation: self.hibernation().await,
         })
     }
 

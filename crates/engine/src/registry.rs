@@ -7,8 +7,11 @@ use std::sync::{Arc, Weak};
 use hibernal_catalog::Catalog;
 use hibernal_runtime::Instance;
 use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+use tokio_util::sync::CancellationToken;
 
 use crate::Result;
+use crate::activity::Activity;
 use crate::guest::Guest;
 use crate::metrics::History;
 use crate::model::{Sandbox, SandboxId};
@@ -28,10 +31,13 @@ pub(crate) struct Cell {
     pub(crate) turn: Arc<tokio::sync::Mutex<()>>,
     record: Mutex<Arc<Sandbox>>,
     live: Mutex<Option<Arc<Live>>>,
+    pub(crate) activity: Arc<Activity>,
+    /// Cancels the dump that is going on in the background, if one is.
+    dump: Mutex<Option<CancellationToken>>,
     cells: Arc<Cells>,
 }
 
-/// What exists from a boot until the next stop.
+/// What exists while a sandbox has processes.
 #[derive(Debug)]
 pub(crate) struct Live {
     pub(crate) instance: Arc<dyn Instance>,
@@ -40,6 +46,8 @@ pub(crate) struct Live {
     /// The revision of the guest's journal up to which commands are in the catalog.
     pub(crate) recorded: AtomicU64,
     pub(crate) history: Mutex<History>,
+    /// The tasks that look after services, by name.
+    pub(crate) keepers: Mutex<HashMap<String, AbortHandle>>,
 }
 
 impl Registry {
@@ -62,6 +70,8 @@ impl Registry {
             turn: Arc::default(),
             record: Mutex::new(record),
             live: Mutex::default(),
+            activity: Arc::default(),
+            dump: Mutex::default(),
             cells: self.cells.clone(),
         };
         let cell = Arc::new(cell);
@@ -85,6 +95,18 @@ impl Cell {
 
     pub(crate) fn live(&self) -> Option<Arc<Live>> {
         self.live.lock().clone()
+    }
+
+    pub(crate) fn set_dump(&self, dump: Option<CancellationToken>) {
+        *self.dump.lock() = dump;
+    }
+
+    pub(crate) fn is_dumping(&self) -> bool {
+        self.dump.lock().as_ref().is_some_and(|dump| !dump.is_cancelled())
+    }
+
+    pub(crate) fn cancel_dump(&self) {
+        self.dump.lock().iter().for_each(CancellationToken::cancel);
     }
 
     pub(crate) fn set_live(&self, live: Option<Arc<Live>>) {

@@ -1,4 +1,4 @@
-//! The one timer behind deadlines, lifetimes and retention. It works from the catalog, so a sleeping sandbox
+//! The one timer behind deadlines, lifetimes, retention and the expiry of snapshots. It works from the catalog, so a sleeping sandbox
 //! costs no memory and a restart forgets nothing.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::model::{Sandbox, SandboxId};
+use crate::model::SandboxId;
 use crate::{Engine, Result};
 
 const BATCH: u32 = 64;
@@ -26,8 +26,8 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// Call it after a record has been committed.
-    pub(crate) fn notice(&self, record: &Sandbox) {
-        if record.due_at().is_some_and(|due| self.sleeping_until.lock().is_none_or(|until| due < until)) {
+    pub(crate) fn notice(&self, due: Option<Timestamp>) {
+        if due.is_some_and(|due| self.sleeping_until.lock().is_none_or(|until| due < until)) {
             self.changed.notify_one();
         }
     }
@@ -53,10 +53,13 @@ async fn step(engine: &Arc<Engine>) -> Result<Duration> {
     let now = Timestamp::now();
     let (due, later): (Vec<_>, Vec<_>) =
         engine.catalog.due(&engine.node, BATCH).await?.into_iter().partition(|(_, at)| *at <= now);
-    if due.is_empty() {
-        return Ok(later
-            .first()
-            .map_or(LONGEST_SLEEP, |(_, at)| at.duration_since(now).unsigned_abs().min(LONGEST_SLEEP)));
+    let snapshot = engine.catalog.next_snapshot_to_expire(&engine.node).await?;
+    let expiry = snapshot.as_ref().and_then(|snapshot| snapshot.expires_at);
+    if expiry.is_some_and(|at| at <= now) {
+        engine.replace_snapshots(snapshot.as_slice(), Vec::new()).await?;
+    } else if due.is_empty() {
+        let next = later.first().map(|(_, at)| *at).into_iter().chain(expiry).min();
+        return Ok(next.map_or(LONGEST_SLEEP, |at| at.duration_since(now).unsigned_abs().min(LONGEST_SLEEP)));
     }
     let act = async |id: SandboxId| engine.load(&id).await?.act_if_due().await;
     join_all(due.into_iter().map(|(id, _)| act(id))).await.into_iter().collect::<Result<()>>()?;

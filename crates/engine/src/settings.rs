@@ -12,6 +12,13 @@ pub struct Settings {
     pub admin_key: Option<String>,
     /// What a sandbox gets unless it asks, cut down to what the host has.
     pub default_resources: Resources,
+    /// For a sandbox that wakes on access and asks for no idle time. Zero means never.
+    pub default_idle: Duration,
+    /// How long a sandbox stays frozen before its memory goes to disk.
+    pub hibernate_after: Duration,
+    /// With less available, frozen sandboxes are hibernated early. A tenth of the host's by default.
+    pub memory_reserve: Option<Size>,
+    pub criu: PathBuf,
     pub pids: u32,
     /// How many booted sandboxes wait for each recently used kind.
     pub spares: usize,
@@ -27,6 +34,10 @@ impl Settings {
             data_directory,
             admin_key: None,
             default_resources: Resources { cpus: 2, memory: Size::gib(1), disk: Size::gib(10) },
+            default_idle: Duration::from_mins(5),
+            hibernate_after: Duration::from_secs(60),
+            memory_reserve: None,
+            criu: default_criu(),
             pids: 4096,
             spares: 4,
             undelete_period: Duration::from_hours(24),
@@ -37,7 +48,14 @@ impl Settings {
     }
 }
 
+/// The one beside this program, where a build or a package puts it, or else the system's.
+pub fn default_criu() -> PathBuf {
+    let beside = std::env::current_exe().map(|program| program.with_file_name("criu"));
+    beside.ok().filter(|path| path.is_file()).unwrap_or_else(|| "criu".into())
+}
+
+/// Zero can also be written `off`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text.trim())
+    humantime::parse_duration(if text.trim() == "off" { "0s" } else { text.trim() })
         .map_err(|_| format!("{text:?} is not a duration with a unit, such as 90s, 10min or 1.5h"))
 }

@@ -1,6 +1,6 @@
 //! Starting the engine on whatever an earlier server left, and stopping it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -14,8 +14,11 @@ use rustix::process::{Resource, Rlimit};
 use crate::admission::Host;
 use crate::data_directory::DataDirectory;
 use crate::keys::Keys;
-use crate::model::{Reason, Size, StateKind};
-use crate::{Engine, Sandbox, Settings, WantedResources, doctor, janitor, metrics, schedule, spares};
+use crate::model::{self, Reason, Size, StateKind};
+use crate::{
+    Engine, Sandbox, Settings, WantedResources, activity, doctor, hibernator, janitor, metrics, schedule,
+    spares,
+};
 
 impl Engine {
     /// It blocks at times, which does no harm while nothing is being served.
@@ -34,7 +37,12 @@ impl Engine {
             host_reserve: settings.host_reserve.0,
         };
         let pool = Arc::new(Pool::open(&directory.path, &pool_config)?);
-        let runtime = Containers::open(&directory.owner, &directory.path.join("guests"))?;
+        let runtime = Containers::open(
+            &directory.owner,
+            &directory.path.join("guests"),
+            &directory.path.join("run"),
+            &settings.criu,
+        )?;
         let network = Network::open(&directory.owner, &directory.path.join("run")).await?;
         let system = rustix::system::sysinfo();
         let engine = Arc::new(Self {
@@ -44,6 +52,7 @@ impl Engine {
             },
             settings,
             node: directory.node,
+            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
             started_at: Timestamp::now(),
             keys,
             catalog,
@@ -54,6 +63,8 @@ impl Engine {
             spares: Default::default(),
             schedule: Default::default(),
             janitor: Default::default(),
+            reserved: Default::default(),
+            hibernation: Default::default(),
             template_use: Default::default(),
             tasks: Default::default(),
             stopping: Default::default(),
@@ -66,6 +77,8 @@ impl Engine {
         }
         engine.tasks.spawn(schedule::run(engine.clone()));
         engine.tasks.spawn(janitor::run(engine.clone()));
+        engine.tasks.spawn(hibernator::run(engine.clone()));
+        engine.tasks.spawn(activity::run(engine.clone()));
         engine.tasks.spawn(metrics::run(engine.clone()));
         engine.tasks.spawn(spares::run(engine.clone()));
         Ok(engine)
@@ -79,27 +92,39 @@ impl Engine {
 
     /// Makes the kernel agree with the catalog, and the catalog with what the kernel has lost.
     async fn reconcile(self: &Arc<Self>) -> Result<()> {
-        let boot_id = tokio::fs::read_to_string("/proc/sys/kernel/random/boot_id").await?.trim().to_owned();
+        let boot_id = self.boot_id.clone();
         let rebooted = self.catalog.boot_id(&self.node).await?.as_ref() != Some(&boot_id);
         let loss = if rebooted { Reason::HostRebooted } else { Reason::GuestDied };
 
         let mut instances: HashMap<_, _> = self.runtime.adopt().await?.into_iter().collect();
         let mut adoptions = tokio::task::JoinSet::new();
-        for state in [StateKind::Running, StateKind::Frozen] {
-            for record in self.catalog.sandboxes_in(&self.node, state).await? {
-                let instance = instances.remove(record.id.as_str());
-                let sandbox = Sandbox::new(self, self.registry.insert(Arc::new(record)));
-                adoptions.spawn(async move {
-                    // One sandbox's trouble must not keep the server from all the others.
-                    if let Err(error) = sandbox.adopt(instance, loss).await {
-                        tracing::error!(sandbox = %sandbox.id(), "cannot adopt the sandbox: {error}");
-                    }
-                });
-            }
+        let mut records = self.catalog.sandboxes_in(&self.node, StateKind::Running).await?;
+        records.extend(self.catalog.sandboxes_in(&self.node, StateKind::Frozen).await?);
+        // The other instances may include one whose restore ended after the server did.
+        let known: HashSet<_> = records.iter().map(|record| record.id.to_string()).collect();
+        for id in instances.keys().filter(|name| !known.contains(*name)).filter_map(|name| name.parse().ok())
+        {
+            let is_waking = |record: &model::Sandbox| {
+                record.memory.as_ref().is_some_and(|image| image.opened_in.is_some())
+            };
+            records.extend(self.catalog.sandbox(&id).await?.filter(is_waking));
+        }
+        for record in records {
+            let instance = instances.remove(record.id.as_str());
+            let sandbox = Sandbox::new(self, self.registry.insert(Arc::new(record)));
+            adoptions.spawn(async move {
+                // One sandbox's trouble must not keep the server from all the others.
+                if let Err(error) = sandbox.adopt(instance, loss).await {
+                    tracing::error!(sandbox = %sandbox.id(), "cannot adopt the sandbox: {error}");
+                }
+            });
         }
         adoptions.join_all().await;
         // What is left are spares, and sandboxes that were being started, stopped or removed.
         futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
+        for id in self.catalog.orphans(&self.node).await? {
+            self.load(&id).await?.dismiss().await?;
+        }
         for id in self.catalog.disposable_subvolumes(&self.node).await? {
             self.janitor.dispose(id);
         }
@@ -113,6 +138,7 @@ impl Engine {
         self.tasks.close();
         self.tasks.wait().await;
         self.discard_spares(|_| true).await;
+        self.reserved.lock().await.drain(..).for_each(|id| self.janitor.dispose(id));
         self.delete_disposed().await?;
         self.catalog.flush().await?;
         if self.registry.cells().iter().all(|cell| cell.live().is_none()) {

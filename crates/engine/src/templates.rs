@@ -49,23 +49,21 @@ impl Engine {
         archive: impl AsyncRead + Unpin + Send + 'static,
     ) -> Result<Template> {
         admission::check_name(name)?;
+        if self.catalog.snapshot(&caller.team, name).await?.is_some() {
+            return Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format!("a snapshot is called {name:?} already"),
+            ));
+        }
         self.require_room().await?;
         let (engine, team, name) = (self.clone(), caller.team.clone(), name.to_owned());
         self.finish(async move {
-            let id = engine.reserve_subvolume().await?;
-            let import = async {
-                let template = Template {
-                    id,
-                    team,
-                    name,
-                    size: engine.fill(id, archive).await?,
-                    created_at: Timestamp::now(),
-                };
-                let keep = Change::UnmarkDisposable(engine.node.clone(), id);
-                engine.catalog.commit(vec![Change::AddTemplate(template.clone()), keep]).await?;
-                Result::Ok(template)
-            };
-            let template = import.await.inspect_err(|_| engine.janitor.dispose(id))?;
+            let scratch = engine.reserve().await?;
+            let size = engine.fill(scratch.id, archive).await?;
+            let template = Template { id: scratch.id, team, name, size, created_at: Timestamp::now() };
+            let keep = Change::UnmarkDisposable(engine.node.clone(), scratch.id);
+            engine.catalog.commit(vec![Change::AddTemplate(template.clone()), keep]).await?;
+            scratch.keep();
             engine.janitor.look_for_unused_templates();
             engine.prime_spares().await?;
             Ok(template)

@@ -6,6 +6,7 @@
 
 mod commands;
 mod files;
+mod hold;
 mod session;
 mod users;
 mod worker;
@@ -13,9 +14,12 @@ mod worker;
 use std::io;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixListener;
+use std::process::ExitCode;
 use std::rc::Rc;
+use std::time::SystemTime;
 
-use rustix::process::{DumpableBehavior, WaitOptions};
+use rustix::process::WaitOptions;
+use rustix::thread::CapabilitySet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 
@@ -27,12 +31,23 @@ struct Guest {
     watchers: files::Watchers,
 }
 
-fn main() -> io::Result<()> {
-    if !rustix::process::getpid().is_init() {
-        return Err(io::Error::other("the guest runs only as PID 1 of a sandbox"));
-    }
-    // The sandbox's root shares the guest's uid; this keeps it out of the guest's memory and descriptors.
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+fn main() -> ExitCode {
+    let result = match rustix::process::getpid().is_init() {
+        true => serve().map_err(|error| error.to_string()),
+        false => hold::command(),
+    };
+    result.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn now_ms() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64)
+}
+
+fn serve() -> io::Result<()> {
+    hold::prepare()?;
+    // The sandbox's root shares the guest's uid, but nobody may look into a process that has a capability which
+    // they lack. Being undumpable would do too, but CRIU could then not dump a restored guest again.
+    rustix::thread::remove_capability_from_bounding_set(CapabilitySet::BLOCK_SUSPEND)?;
     // SAFETY: the launcher passes the listener under this number, and nothing else here owns it.
     let listener = unsafe { UnixListener::from_raw_fd(hibernal_protocol::LISTENER_FD) };
     listener.set_nonblocking(true)?;

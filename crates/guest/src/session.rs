@@ -8,14 +8,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hibernal_protocol::channel::Acceptor;
-use hibernal_protocol::{Channel, Failure, FailureKind, Hello, Reply, Request, VERSION, frame};
+use hibernal_protocol::{Activity, Channel, Failure, FailureKind, Hello, Reply, Request, VERSION, frame};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use serde::Serialize;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 
-use crate::{Guest, commands, files};
+use crate::{Guest, commands, files, hold};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -86,6 +86,9 @@ async fn answer(guest: &Rc<Guest>, channel: &mut Channel) -> Reply<()> {
             reply(channel, ()).await
         }
         Request::Running => guest.commands.report_running(channel).await,
+        Request::Activity => {
+            reply(channel, Activity { held_until_ms: hold::until(), ..guest.commands.activity() }).await
+        }
         Request::Journal { since, follow } => guest.commands.journal(channel, since, follow).await,
         Request::File(request) => files::relay(&guest.workers, request, channel).await,
         Request::CreateWatcher { id, watch } => {

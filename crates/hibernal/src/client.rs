@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, ValueHint};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use hibernal_api::wire::{Interlude, Problem};
-use hibernal_engine::ADMIN_KEY_FILE;
+use hibernal_engine::{ADMIN_KEY_FILE, MAX_PAGE};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
@@ -141,6 +141,34 @@ impl Call for RequestBuilder {
     async fn fetch<T: DeserializeOwned>(self) -> Result<T> {
         self.call().await?.json().await.context("cannot read the server's answer")
     }
+}
+
+/// Every item of a list. `split` gives a page's items, and the way to the next.
+pub(crate) async fn pages<P: DeserializeOwned, T>(
+    request: impl Fn() -> RequestBuilder,
+    split: fn(P) -> (Vec<T>, Option<String>),
+) -> Result<Vec<T>> {
+    let (mut all, mut after) = (Vec::new(), None);
+    loop {
+        let (items, next) =
+            split(request().query(&[("limit", MAX_PAGE)]).query(&[("after", after)]).fetch().await?);
+        all.extend(items);
+        after = next;
+        if after.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
+/// One failure does not keep the rest from being tried.
+pub(crate) async fn each(names: &[String], request: impl Fn(&str) -> RequestBuilder) -> Result<()> {
+    let mut failures = Vec::new();
+    for name in names {
+        let result = crate::print::patiently(name, request(name).call()).await;
+        failures.extend(result.err().map(|error| format!("{error:#}")));
+    }
+    ensure!(failures.is_empty(), failures.join("\nhibernal: "));
+    Ok(())
 }
 
 /// The lines of a stream, without keepalives.

@@ -34,6 +34,18 @@ pub(crate) struct Options {
     /// The disk of a sandbox that asks for no size [default: 10GiB]
     #[arg(long, env = "HIBERNAL_DEFAULT_DISK", value_name = "SIZE")]
     default_disk: Option<Size>,
+    /// When a sandbox that wakes on access and asks for no idle time is paused, or "off" [default: 5min]
+    #[arg(long, env = "HIBERNAL_DEFAULT_IDLE", value_name = "DURATION", value_parser = parse_duration)]
+    default_idle: Option<Duration>,
+    /// How long a paused sandbox stays in RAM before its memory goes to disk [default: 60s]
+    #[arg(long, env = "HIBERNAL_HIBERNATE_AFTER", value_name = "DURATION", value_parser = parse_duration)]
+    hibernate_after: Option<Duration>,
+    /// With less memory available, paused sandboxes go to disk early [default: a tenth of the host's]
+    #[arg(long, env = "HIBERNAL_MEMORY_RESERVE", value_name = "SIZE")]
+    memory_reserve: Option<Size>,
+    /// CRIU's program [default: the one beside this program, or else the system's]
+    #[arg(long, env = "HIBERNAL_CRIU", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    criu: Option<PathBuf>,
     /// The most processes and threads in one sandbox [default: 4096]
     #[arg(long, env = "HIBERNAL_PIDS", value_name = "COUNT", value_parser = clap::value_parser!(u32).range(16..=1 << 22))]
     pids: Option<u32>,
@@ -91,6 +103,10 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     let engine = Settings {
         // Not a flag, since every user of the machine can read those.
         admin_key: crate::client::variable(API_KEY_VARIABLE),
+        default_idle: options.default_idle.unwrap_or(engine.default_idle),
+        hibernate_after: options.hibernate_after.unwrap_or(engine.hibernate_after),
+        memory_reserve: options.memory_reserve,
+        criu: options.criu.unwrap_or(engine.criu),
         pids: options.pids.unwrap_or(engine.pids),
         spares: options.spares.map_or(engine.spares, usize::from),
         undelete_period: options.undelete_period.unwrap_or(engine.undelete_period),

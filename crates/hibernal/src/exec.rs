@@ -135,9 +135,13 @@ impl Logs {
                     .id
             }
         };
-        let output = client.get(&["sandboxes", &self.id, "commands", &command, "output"]);
-        relay(client::lines(output.query(&[("follow", self.follow)]).call().await?)).await.map(drop)
+        print_output(client, &self.id, &command, self.follow).await
     }
+}
+
+pub(crate) async fn print_output(client: &Client, sandbox: &str, command: &str, follow: bool) -> Result<()> {
+    let output = client.get(&["sandboxes", sandbox, "commands", command, "output"]);
+    relay(client::lines(output.query(&[("follow", follow)]).call().await?)).await.map(drop)
 }
 
 /// Whoever types a command for a sandbox wants it awake, even if it does not wake on access.

@@ -6,7 +6,7 @@ use hibernal_api::wire::{self, Event, Sandbox, SandboxPage};
 use hibernal_engine::MAX_PAGE;
 use hibernal_engine::model::StateKind;
 
-use crate::client::{Call, Client};
+use crate::client::{self, Call, Client};
 use crate::print::{self, Format, time, words};
 
 #[derive(Debug, Subcommand)]
@@ -60,7 +60,9 @@ impl Command {
                 let states = states.into_iter().map(|state| ("state", state));
                 let filter: Vec<_> =
                     states.chain(metadata.into_iter().map(|pair| ("metadata", pair))).collect();
-                let sandboxes = sandboxes(client, &filter).await?;
+                let request = || client.get(&["sandboxes"]).query(&filter);
+                let sandboxes =
+                    client::pages(request, |page: SandboxPage| (page.sandboxes, page.next)).await?;
                 if quiet {
                     return sandboxes.iter().try_for_each(|sandbox| print::line(&sandbox.id));
                 }
@@ -77,24 +79,18 @@ impl Command {
                 format.show(&commands, &heading, |all| all.iter().map(command_row).collect())
             }
             Self::Events { id, format } => {
-                let row = |event: &Event| vec![time(event.at), words(&event.kind), words(&event.reason)];
-                format.show(&events(client, &id).await?, &["TIME", "EVENT", "REASON"], |all| {
+                let row = |event: &Event| {
+                    vec![
+                        time(event.at),
+                        words(&event.kind),
+                        words(&event.reason),
+                        event.detail.clone().unwrap_or_default(),
+                    ]
+                };
+                format.show(&events(client, &id).await?, &["TIME", "EVENT", "REASON", "DETAIL"], |all| {
                     all.iter().map(row).collect()
                 })
             }
-        }
-    }
-}
-
-async fn sandboxes(client: &Client, filter: &[(&str, String)]) -> Result<Vec<Sandbox>> {
-    let (mut all, mut after) = (Vec::new(), None::<String>);
-    loop {
-        let request = client.get(&["sandboxes"]).query(filter).query(&[("limit", MAX_PAGE)]);
-        let page: SandboxPage = request.query(&[("after", after)]).fetch().await?;
-        all.extend(page.sandboxes);
-        after = page.next;
-        if after.is_none() {
-            return Ok(all);
         }
     }
 }
@@ -123,20 +119,28 @@ fn sandbox_row(sandbox: &Sandbox) -> Vec<String> {
     ]
 }
 
-fn command_row(command: &wire::Command) -> Vec<String> {
-    let status = command.exit.as_ref().map_or("running".into(), |exit| match exit.code {
+pub(crate) fn status(command: &wire::Command) -> String {
+    command.exit.as_ref().map_or("running".into(), |exit| match exit.code {
         Some(code) => format!("{} ({code})", words(&exit.reason)),
         None => words(&exit.reason),
-    });
-    let argv = command.argv.iter().map(|argument| print::quoted(argument)).collect::<Vec<_>>().join(" ");
-    let argv = if argv.chars().count() > 100 { format!("{argv:.99}…") } else { argv };
+    })
+}
+
+pub(crate) fn command_line(argv: &[String]) -> String {
+    let line = argv.iter().map(|argument| print::quoted(argument)).collect::<Vec<_>>().join(" ");
+    if line.chars().count() > 100 { format!("{line:.99}…") } else { line }
+}
+
+fn command_row(command: &wire::Command) -> Vec<String> {
+    let service = command.service.as_ref().map(|name| format!("(service {name}) ")).unwrap_or_default();
+    let line = format!("{service}{}", command_line(&command.argv));
     vec![
         command.id.clone(),
         command.pid.to_string(),
         command.user.clone(),
         time(command.started_at),
-        status,
-        argv,
+        status(command),
+        line,
     ]
 }
 
@@ -144,6 +148,13 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
     let listed = |items: Vec<String>| Some(items.join(", ")).filter(|text| !text.is_empty());
     let used = sandbox.disk_used_bytes.map(|used| format!("{used} of ")).unwrap_or_default();
     let ports = sandbox.public_ports.as_ref().map(|ports| ports.iter().map(u16::to_string).collect());
+    let awake = |awake: &wire::Awake| match awake.until {
+        Some(at) => format!("{}; sleeps at {} if nothing happens", words(&awake.because), time(at)),
+        None => words(&awake.because),
+    };
+    let loss = |loss: &wire::Recovery| {
+        format!("{} ({}) {}", time(loss.at), words(&loss.reason), loss.detail.as_deref().unwrap_or_default())
+    };
     vec![
         ("id", Some(sandbox.id.clone())),
         ("name", sandbox.name.clone()),
@@ -156,20 +167,24 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
                 words(&sandbox.reason)
             )),
         ),
+        ("awake for", sandbox.awake.as_ref().map(awake)),
+        ("not hibernated", sandbox.dump_failure.clone()),
+        ("memory image", sandbox.memory_image_bytes.map(|size| size.to_string())),
+        ("parent", sandbox.parent.clone()),
         ("template", Some(sandbox.template.clone())),
         ("created", Some(time(sandbox.created_at))),
         ("cpus", Some(sandbox.cpus.to_string())),
         ("memory", Some(sandbox.memory_bytes.to_string())),
         ("disk", Some(format!("{used}{}", sandbox.disk_bytes))),
         ("deadline", sandbox.deadline.map(|at| format!("{} at {}", words(&sandbox.on_deadline), time(at)))),
+        ("idle limit", sandbox.idle_seconds.map(print::duration)),
+        ("retention", sandbox.retention_seconds.map(print::duration)),
+        ("maximum age", sandbox.max_age_seconds.map(print::duration)),
         ("expires", sandbox.expires_at.map(time)),
         ("undelete until", sandbox.purge_at.map(time)),
         ("outbound", (!sandbox.outbound).then(|| "off".into())),
         ("public ports", ports.map_or(Some("all".into()), listed)),
         ("metadata", listed(sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect())),
-        (
-            "processes lost",
-            sandbox.recovery.as_ref().map(|loss| format!("{} ({})", time(loss.at), words(&loss.reason))),
-        ),
+        ("processes lost", sandbox.recovery.as_ref().map(loss)),
     ]
 }

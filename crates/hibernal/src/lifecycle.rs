@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
-use hibernal_api::wire::{Deadline, NewSandbox, OnDeadline, Pause, Port, Resize, Resume, Sandbox, Seconds};
+use hibernal_api::wire::{
+    Deadline, Hold, NewSandbox, OnDeadline, Pause, Port, Resize, Resume, Sandbox, Seconds, Settings, Worker,
+};
 use hibernal_engine::model::{Depth, Size};
 use hibernal_engine::parse_duration;
-use reqwest::RequestBuilder;
+use reqwest::{Method, RequestBuilder};
 
-use crate::client::{Call, Client};
+use crate::client::{self, Call, Client};
 use crate::print;
 
 const EPHEMERAL_LIFETIME: Seconds = Seconds(Duration::from_hours(1));
@@ -52,6 +54,22 @@ pub(crate) enum Command {
         #[arg(long, value_enum, value_name = "ACTION")]
         on_deadline: Option<Action>,
     },
+    /// Change when a sandbox sleeps, wakes and is removed
+    Set {
+        id: String,
+        #[command(flatten)]
+        limits: Limits,
+        /// Whether a command, a file call or a request to a port wakes it
+        #[arg(long, value_name = "BOOL")]
+        wake_on_access: Option<bool>,
+    },
+    /// Keep a sandbox from sleeping for idleness; the same command works inside one, without the id
+    KeepAwake {
+        id: String,
+        /// From now, or "off"
+        #[arg(value_parser = seconds)]
+        duration: Seconds,
+    },
     /// Print the URL of a sandbox's port
     Port {
         id: String,
@@ -77,7 +95,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct Create {
-    /// [default: base]
+    /// A template or a snapshot [default: base]
     #[arg(long, short)]
     template: Option<String>,
     /// A name that can be used instead of the id
@@ -85,12 +103,10 @@ pub(crate) struct Create {
     name: Option<String>,
     #[command(flatten)]
     sizes: Sizes,
-    /// Purge the sandbox after its lifetime, or as soon as it is removed
-    #[arg(long)]
-    ephemeral: bool,
-    /// Implies --ephemeral [default: 1h]
-    #[arg(long, value_name = "DURATION", value_parser = seconds)]
-    lifetime: Option<Seconds>,
+    #[command(flatten)]
+    mortality: Mortality,
+    #[command(flatten)]
+    limits: Limits,
     /// Set a deadline this far ahead
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     timeout: Option<Seconds>,
@@ -112,6 +128,35 @@ pub(crate) struct Create {
     /// A label by which to find the sandbox
     #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
     metadata: Vec<(String, String)>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Mortality {
+    /// Purge the sandbox after its lifetime, or as soon as it is removed
+    #[arg(long)]
+    ephemeral: bool,
+    /// Implies --ephemeral [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    lifetime: Option<Seconds>,
+    /// Make it a worker: ephemeral, and ended with this sandbox
+    #[arg(long, value_name = "ID")]
+    parent: Option<String>,
+    /// Give the worker its parent's variables, and memory where there is any
+    #[arg(long, requires = "parent")]
+    inherit_secrets: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Limits {
+    /// Pause the sandbox after this long without activity, or "off"
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    idle: Option<Seconds>,
+    /// Remove it once it has slept this long, or "off"
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    retention: Option<Seconds>,
+    /// Remove it this long after it was made, or "off"
+    #[arg(long, value_name = "DURATION", value_parser = seconds)]
+    max_age: Option<Seconds>,
 }
 
 #[derive(Debug, Args)]
@@ -137,6 +182,8 @@ pub(crate) struct Targets {
 pub(crate) enum Sleep {
     /// Keep the processes, in RAM
     Frozen,
+    /// Keep the processes, on disk
+    Hibernated,
     /// Keep only the files
     Stopped,
 }
@@ -167,19 +214,22 @@ pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Targets {
-    /// One failure does not keep the rest from being tried.
     async fn each(self, request: impl Fn(&str) -> RequestBuilder) -> Result<()> {
-        let mut failures = Vec::new();
-        for id in &self.ids {
-            failures.extend(request(id).call().await.err().map(|error| format!("{error:#}")));
-        }
-        ensure!(failures.is_empty(), failures.join("\nhibernal: "));
-        Ok(())
+        client::each(&self.ids, request).await
+    }
+}
+
+impl Mortality {
+    pub(crate) fn split(self) -> (Option<Seconds>, Option<Worker>) {
+        let worker = self.parent.map(|parent| Worker { parent, inherit_secrets: self.inherit_secrets });
+        (self.lifetime.or(self.ephemeral.then_some(EPHEMERAL_LIFETIME)), worker)
     }
 }
 
 impl Create {
     fn request(self) -> NewSandbox {
+        let (lifetime_seconds, worker) = self.mortality.split();
+        let unless_off = |limit: Option<Seconds>| limit.filter(|seconds| !seconds.0.is_zero());
         NewSandbox {
             template: self.template,
             name: self.name,
@@ -189,7 +239,11 @@ impl Create {
             timeout_seconds: self.timeout,
             on_deadline: self.on_deadline.map(Into::into),
             wake_on_access: Some(!self.no_wake),
-            lifetime_seconds: self.lifetime.or(self.ephemeral.then_some(EPHEMERAL_LIFETIME)),
+            lifetime_seconds,
+            worker,
+            idle_seconds: self.limits.idle,
+            retention_seconds: unless_off(self.limits.retention),
+            max_age_seconds: unless_off(self.limits.max_age),
             outbound: Some(!self.no_outbound),
             public_ports: self.publish.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
@@ -208,6 +262,7 @@ impl Command {
             Self::Pause { targets, to } => {
                 let to = Some(match to {
                     Sleep::Frozen => Depth::Frozen,
+                    Sleep::Hibernated => Depth::Hibernated,
                     Sleep::Stopped => Depth::Stopped,
                 });
                 targets.each(|id| act(id, "pause").json(&Pause { to })).await
@@ -232,6 +287,21 @@ impl Command {
                     Deadline { timeout_seconds: timeout, on_deadline: on_deadline.map(Into::into) };
                 client.put(&["sandboxes", &id, "deadline"]).json(&deadline).call().await.map(drop)
             }
+            Self::Set { id, limits: Limits { idle, retention, max_age }, wake_on_access } => {
+                let settings = Settings {
+                    idle_seconds: idle,
+                    retention_seconds: retention,
+                    max_age_seconds: max_age,
+                    wake_on_access,
+                };
+                client.request(Method::PATCH, &["sandboxes", &id]).json(&settings).call().await.map(drop)
+            }
+            Self::KeepAwake { id, duration } => client
+                .put(&["sandboxes", &id, "hold"])
+                .json(&Hold { seconds: duration })
+                .call()
+                .await
+                .map(drop),
             Self::Port { id, port, publish, unpublish } => {
                 let path = ["sandboxes", &id, "ports", &port.to_string()];
                 let request = match (publish, unpublish) {

@@ -2,32 +2,45 @@
 
 use anyhow::{Result, ensure};
 use hibernal_api::wire::ServerStatus;
+use hibernal_engine::doctor;
 use serde::Serialize;
 
-use crate::client::{Call, Client};
+use crate::client::{Call, Client, variable};
 use crate::print::{self, Format};
 
 #[derive(Serialize)]
 struct Finding {
     name: &'static str,
     ok: bool,
+    /// Whether the server refuses to start without it.
+    required: bool,
     detail: String,
 }
 
 pub(crate) fn doctor(format: Format) -> Result<()> {
-    let findings: Vec<_> = hibernal_engine::doctor::checks()
-        .into_iter()
-        .map(|check| Finding {
-            name: check.name,
-            ok: check.result.is_ok(),
-            detail: check.result.unwrap_or_else(|e| e),
-        })
-        .collect();
+    let criu = variable("HIBERNAL_CRIU").map_or_else(hibernal_engine::default_criu, Into::into);
+    let checks =
+        doctor::checks().into_iter().map(|check| (check, true)).chain([(doctor::check_criu(&criu), false)]);
+    let finding = |(check, required): (doctor::Check, bool)| Finding {
+        name: check.name,
+        ok: check.result.is_ok(),
+        required,
+        detail: check.result.unwrap_or_else(|problem| problem),
+    };
+    let findings: Vec<_> = checks.map(finding).collect();
     let row = |found: &Finding| {
-        vec![if found.ok { "ok" } else { "FAIL" }.into(), found.name.into(), found.detail.clone()]
+        let verdict = match (found.ok, found.required) {
+            (true, _) => "ok",
+            (false, true) => "FAIL",
+            (false, false) => "warn",
+        };
+        vec![verdict.into(), found.name.into(), found.detail.clone()]
     };
     format.show(&findings, &[], |findings| findings.iter().map(row).collect())?;
-    ensure!(findings.iter().all(|found| found.ok), "this machine cannot run sandboxes yet");
+    ensure!(
+        findings.iter().all(|found| found.ok || !found.required),
+        "this machine cannot run sandboxes yet"
+    );
     Ok(())
 }
 
@@ -41,6 +54,10 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
             ("host", format!("{} CPUs, {}", status.cpus, status.memory_bytes)),
             ("pool", format!("{} free of {}, on {}", status.pool_free_bytes, status.pool_bytes, status.pool)),
             ("sandboxes", if counts.is_empty() { "none".into() } else { counts.join(", ") }),
+            (
+                "hibernation",
+                format!("{}{}", if status.can_hibernate { "" } else { "off: " }, status.hibernation),
+            ),
             ("spares", status.spares.to_string()),
         ];
         facts.into_iter().map(|(name, fact)| (name, Some(fact))).collect()

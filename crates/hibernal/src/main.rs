@@ -9,6 +9,8 @@ mod lifecycle;
 mod machine;
 mod print;
 mod serve;
+mod services;
+mod snapshots;
 mod templates;
 mod transfer;
 
@@ -69,6 +71,11 @@ enum Remote {
     Cp(copy::Copy),
     #[command(flatten)]
     Inspect(inspect::Command),
+    #[command(flatten)]
+    Snapshots(snapshots::Command),
+    /// Manage the commands that a sandbox keeps running
+    #[command(subcommand)]
+    Service(services::Command),
     /// Manage the root filesystems that sandboxes start from
     #[command(subcommand)]
     Template(templates::Command),
@@ -126,6 +133,8 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Logs(logs) => logs.run(client).await?,
         Remote::Cp(copy) => copy.run(client).await?,
         Remote::Inspect(command) => command.run(client).await?,
+        Remote::Snapshots(command) => command.run(client).await?,
+        Remote::Service(command) => command.run(client).await?,
         Remote::Template(command) => command.run(client).await?,
     }
     Ok(0)

@@ -2,10 +2,13 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
+use hibernal_api::wire::Seconds;
+use indicatif::{ProgressBar, ProgressFinish};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -36,7 +39,7 @@ impl Format {
         for column in table.column_iter_mut() {
             column.set_padding((0, 2));
         }
-        line(table.trim_fmt())
+        if table.is_empty() { Ok(()) } else { line(table.trim_fmt()) }
     }
 
     /// Prints `value`, or a line for each of its facts that is present.
@@ -62,6 +65,27 @@ fn harmless(text: &str) -> String {
 
 pub(crate) fn harmless_lines(text: &str) -> String {
     text.lines().map(harmless).collect::<Vec<_>>().join("\n")
+}
+
+/// Shows on a terminal that `work` is still going on, if it takes over a second.
+pub(crate) async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
+    let spin = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let spinner =
+            ProgressBar::new_spinner().with_message(what.to_owned()).with_finish(ProgressFinish::AndClear);
+        loop {
+            spinner.tick();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    tokio::select! {
+        done = work => done,
+        never = spin => never,
+    }
+}
+
+pub(crate) fn duration(seconds: Seconds) -> String {
+    humantime::format_duration(seconds.0).to_string()
 }
 
 pub(crate) fn time(at: Timestamp) -> String {

@@ -31,7 +31,7 @@ use self::router::Router;
 pub struct Network {
     router: Router,
     firewall: Arc<Firewall>,
-    /// DNS, and the watch over the host's firewall.
+    /// DNS, and the watch over the host's firewall and addresses.
     tasks: tokio::sync::Mutex<JoinSet<()>>,
 }
 
@@ -47,6 +47,7 @@ impl Network {
         let mut tasks = JoinSet::new();
         dns::serve(router.namespace(), &mut tasks).await.context("cannot serve DNS")?;
         tasks.spawn(firewall.clone().keep(nft::Changes::subscribe()?));
+        tasks.spawn(router::follow_host_addresses(router.namespace().clone(), namespace::netlink()?));
         Ok(Self { router, firewall, tasks: tasks.into() })
     }
 

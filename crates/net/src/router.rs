@@ -1,9 +1,11 @@
 //! The namespace between the sandboxes and the host, and the links into it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
@@ -16,6 +18,7 @@ use crate::namespace::{self, Namespace};
 use crate::nft;
 
 const UPLINK: &str = "uplink";
+const ADDRESS_CHECK: Duration = Duration::from_secs(5);
 const LOOPBACK: u32 = 1;
 /// Both ends of every link have this address and do no ARP, so a sandbox sees the same wherever it runs, and
 /// no link fills the neighbour table that all namespaces share.
@@ -44,7 +47,8 @@ pub(crate) struct Router {
 impl Router {
     pub(crate) async fn open(path: &Path, host_link: &str) -> Result<Self> {
         let namespace = Namespace::pinned_at(path).await?;
-        namespace.run(configure).await?;
+        let own = addresses_of(&namespace::netlink()?).await?;
+        namespace.run(move || configure(&own)).await?;
         let netlink = namespace.netlink().await?;
         netlink.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
         netlink.address().add(LOOPBACK, GATEWAY.into(), 32).replace().execute().await?;
@@ -61,25 +65,21 @@ impl Router {
     async fn connect_to_host(&self) -> Result<()> {
         let host = namespace::netlink()?;
         // The default route is made last, so a router that has one is complete.
-        let mut routes = self.netlink.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
-        while let Some(route) = routes.try_next().await? {
-            if route.header.destination_prefix_length == 0 && index_of(&host, &self.host_link).await.is_ok() {
-                return Ok(());
-            }
+        let routes = self.netlink.route().get(RouteMessageBuilder::<Ipv4Addr>::new().build()).execute();
+        let routes: Vec<_> = routes.try_collect().await?;
+        if routes.iter().any(|route| route.header.destination_prefix_length == 0)
+            && index_of(&host, &self.host_link).await.is_ok()
+        {
+            return Ok(());
         }
         remove_link(&host, &self.host_link).await?;
         add_pair(&host, &self.host_link, UPLINK, &self.namespace).await?;
-        let taken: Vec<_> = host.address().get().execute().try_collect().await?;
-        let is_free = |address: Ipv4Addr| {
-            !taken
-                .iter()
-                .any(|used| used.attributes.contains(&AddressAttribute::Address(IpAddr::V4(address))))
-        };
+        let taken = addresses_of(&host).await?;
         // Each server starts at its own place, so that two that start together seldom pick the same pair.
         let start = self.host_link.bytes().fold(0, |sum, byte| (sum * 31 + usize::from(byte)) % 127);
         let mut pairs = addresses::transit_pairs().skip(start).chain(addresses::transit_pairs());
         let (outer, inner) =
-            pairs.find(|&(outer, _)| is_free(outer)).context("too many servers on this machine")?;
+            pairs.find(|&(outer, _)| !taken.contains(&outer)).context("too many servers on this machine")?;
         host.address().add(index_of(&host, &self.host_link).await?, outer.into(), 31).execute().await?;
         bring_up(&self.netlink, UPLINK, inner, 31, outer).await
     }
@@ -115,6 +115,41 @@ impl Router {
         rustix::mount::unmount(&self.path, rustix::mount::UnmountFlags::DETACH)?;
         Ok(tokio::fs::remove_file(&self.path).await?)
     }
+}
+
+/// The host's firewall refuses these too, but anything on the host may flush that, and while no server runs,
+/// nothing puts it back.
+pub(crate) async fn follow_host_addresses(router: Namespace, host: Handle) {
+    let mut refused = BTreeSet::new();
+    loop {
+        let updated = async {
+            let found = addresses_of(&host).await?;
+            if found != refused {
+                let script = refuse_host(&found);
+                router.run(move || nft::apply(&script)).await?;
+            }
+            anyhow::Ok(found)
+        };
+        match updated.await {
+            Ok(found) => refused = found,
+            Err(error) => tracing::warn!("cannot tell the router the host's addresses: {error:#}"),
+        }
+        tokio::time::sleep(ADDRESS_CHECK).await;
+    }
+}
+
+fn refuse_host(addresses: &BTreeSet<Ipv4Addr>) -> String {
+    let add = |address| format!("; add element ip router host {{ {address} }}");
+    format!("flush set ip router host{}", addresses.iter().map(add).collect::<String>())
+}
+
+async fn addresses_of(netlink: &Handle) -> Result<BTreeSet<Ipv4Addr>> {
+    let found: Vec<_> = netlink.address().get().execute().try_collect().await?;
+    let local = |attribute| match attribute {
+        AddressAttribute::Local(IpAddr::V4(address)) => Some(address),
+        _ => None,
+    };
+    Ok(found.into_iter().flat_map(|address| address.attributes).filter_map(local).collect())
 }
 
 fn link_name(slot: u16) -> String {
@@ -160,8 +195,8 @@ async fn remove_link(netlink: &Handle, name: &str) -> Result<()> {
 }
 
 /// Runs inside the router.
-fn configure() -> Result<()> {
-    nft::apply(&rules())?;
+fn configure(host: &BTreeSet<Ipv4Addr>) -> Result<()> {
+    nft::apply(&format!("{}\n{}", rules(), refuse_host(host)))?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }
@@ -181,6 +216,7 @@ fn rules() -> String {
         table ip router {{
             map aliases {{ type ifname: ipv4_addr; elements = {{ {aliases} }}; }}
             set private {{ type ipv4_addr; flags interval; elements = {{ {PRIVATE} }}; }}
+            set host {{ type ipv4_addr; }}
             set connections {{ type ipv4_addr; flags dynamic; size {MAX_LINKS}; }}
 
             # Before connection tracking, and before fragments are put together.
@@ -203,6 +239,9 @@ fn rules() -> String {
                 type filter hook forward priority filter; policy drop;
                 ct state established,related accept
                 iifname "s*" ip daddr @private goto refuse
+                iifname "s*" ip daddr @host goto refuse
+                # A connection from before a hibernation or a fork is reset, and not left to hang.
+                iifname "s*" tcp flags & (syn | ack) != syn goto refuse
                 iifname "s*" oifname "{UPLINK}" ct state new goto admit
             }}
             chain admit {{

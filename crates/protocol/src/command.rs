@@ -19,6 +19,8 @@ pub struct CommandSpec {
     pub cwd: Option<String>,
     pub user: Option<String>,
     pub tag: Option<String>,
+    /// The declared service of which this is a run.
+    pub service: Option<String>,
     pub input: Input,
     pub timeout: Option<Timeout>,
 }
@@ -91,6 +93,8 @@ pub struct CommandInfo {
     pub cwd: Option<String>,
     pub user: String,
     pub tag: Option<String>,
+    /// The declared service of which this is a run.
+    pub service: Option<String>,
     pub started_at_ms: i64,
     pub exit: Option<Exit>,
     /// The place of this command's last change among all starts and exits since the guest booted.

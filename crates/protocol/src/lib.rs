@@ -44,6 +44,8 @@ pub enum Request {
     /// `<- Reply<Option<CommandInfo>>` for each command whose revision is above `since`, in that order. Then
     /// `None`, or with `follow` every later start and exit.
     Journal { since: u64, follow: bool },
+    /// `<- Reply<Activity>`
+    Activity,
     /// See [`FileOp`].
     File(FileRequest),
     /// Starts a watch that stays in the guest under `id`. `<- Reply<()>`
@@ -59,6 +61,14 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
+}
+
+/// What keeps a sandbox awake, of the things that only its guest can see. Services do not count.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Activity {
+    pub running_commands: usize,
+    pub last_exit_ms: Option<i64>,
+    pub held_until_ms: Option<i64>,
 }
 
 /// Ends a run of data frames. A run that stops without it was cut.

@@ -4,7 +4,8 @@ pub mod container;
 
 use std::fmt::Debug;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,13 +35,32 @@ pub struct Usage {
     /// What the kernel cannot reclaim.
     pub memory_bytes: u64,
     pub cache_bytes: u64,
+    /// In both directions, without loopback.
+    pub network_bytes: u64,
 }
+
+/// Sets up the network namespace that it is given. No restored process runs before it has succeeded.
+pub type Wiring<'a> =
+    Box<dyn FnOnce(OwnedFd) -> Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>> + Send + 'a>;
 
 /// One way of isolating sandboxes.
 #[async_trait]
 pub trait Runtime: Debug + Send + Sync {
     /// Starts a guest that a restarted server can find again by `name`. A failure leaves nothing behind.
     async fn boot(&self, name: &str, layers: Layers, limits: Limits) -> Result<Arc<dyn Instance>>;
+
+    /// As `boot`, but with the processes in `image`. The layers must be as they were when it was dumped.
+    async fn restore(
+        &self,
+        name: &str,
+        layers: Layers,
+        limits: Limits,
+        image: &Path,
+        wiring: Wiring<'_>,
+    ) -> Result<Arc<dyn Instance>>;
+
+    /// Says what dumps and restores memory, or why nothing can.
+    async fn check_hibernation(&self) -> Result<String>;
 
     /// Returns the instances that an earlier server left alive, and clears away what is left of the others.
     async fn adopt(&self) -> Result<Vec<(String, Arc<dyn Instance>)>>;
@@ -61,6 +81,13 @@ pub trait Instance: Debug + Send + Sync {
     async fn freeze(&self) -> Result<()>;
 
     async fn thaw(&self) -> Result<()>;
+
+    /// Returns once the guest has let go of every connection.
+    async fn hang_up(&self) -> Result<()>;
+
+    /// Writes the memory of a frozen instance to an empty directory, and leaves it frozen whatever happens.
+    /// It ends the connection to the guest.
+    async fn dump(&self, image: &Path) -> Result<()>;
 
     async fn set_limits(&self, limits: Limits) -> Result<()>;
 

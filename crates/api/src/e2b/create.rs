@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hibernal_engine::model::{DeadlineAction, Depth, Metadata, NetworkSettings, PublicPorts, Size, Wake};
+use hibernal_engine::model::{
+    DeadlineAction, Depth, Metadata, NetworkSettings, PublicPorts, Size, TimeLimits, Wake,
+};
 use hibernal_engine::protocol::Env;
 use hibernal_engine::{NewSandbox, WantedResources};
 use serde::Deserialize;
@@ -26,6 +28,7 @@ pub(super) struct Create {
     auto_pause: Option<bool>,
     auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
@@ -72,6 +75,19 @@ pub(super) fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
+pub(super) fn retention(count: Option<u32>) -> Result<Option<Duration>> {
+    match count {
+        Some(..3600) => Err(Refusal::invalid("pausedRetentionSeconds must be at least 3600")),
+        _ => Ok(count.map(seconds)),
+    }
+}
+
+/// From `[namespace/]name[:default]`. The key decides the team, whatever the namespace says.
+pub(super) fn bare_name(reference: &str) -> &str {
+    let name = reference.split_once('/').map_or(reference, |(_, name)| name);
+    name.strip_suffix(":default").unwrap_or(name)
+}
+
 pub(super) fn depth(keep_memory: Option<bool>) -> Depth {
     if keep_memory.unwrap_or(true) { Depth::Frozen } else { Depth::Stopped }
 }
@@ -83,7 +99,7 @@ pub(super) fn resources(cpus: Option<u32>, memory_mb: Option<u32>) -> WantedReso
 impl Create {
     pub(super) fn translate(self, default_timeout: u32, config: &Config) -> Result<NewSandbox> {
         let network = self.network.unwrap_or_default();
-        self.others.refuse(&["iam", "pausedRetentionSeconds", "volumeMounts"])?;
+        self.others.refuse(&["iam", "volumeMounts"])?;
         network.others.refuse(&[
             "allowOut",
             "denyOut",
@@ -100,13 +116,18 @@ impl Create {
             return Err(Refusal::invalid("autoResume needs autoPause, with the memory kept"));
         }
         Ok(NewSandbox {
-            template: self.template,
+            template: bare_name(&self.template).into(),
             name: None,
             resources: resources(self.cpu_count, self.memory_mb),
             timeout: Some(seconds(self.timeout.unwrap_or(default_timeout))),
             on_deadline: if pauses { DeadlineAction::Pause(depth) } else { DeadlineAction::Remove },
             wake: if wakes { Wake::IfMemoryKept } else { Wake::Never },
             lifetime: None,
+            limits: TimeLimits {
+                retention: retention(self.paused_retention_seconds)?,
+                ..TimeLimits::default()
+            },
+            worker: None,
             network: NetworkSettings {
                 outbound: self.allow_internet_access.unwrap_or(true),
                 public_ports: match network.allow_public_traffic {

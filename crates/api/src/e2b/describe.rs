@@ -52,7 +52,7 @@ pub(super) fn handle(app: &App, sandbox: &Sandbox) -> Value {
 pub(super) fn listed(record: &model::Sandbox) -> Value {
     let (state, end) = match record.state {
         State::Running => ("running", record.due_at().unwrap_or(record.created_at + NEVER)),
-        _ => ("paused", record.changed_at),
+        _ => ("paused", record.asleep_since.unwrap_or(record.changed_at)),
     };
     let facts = json!({
         "startedAt": time(record.created_at),
@@ -61,8 +61,8 @@ pub(super) fn listed(record: &model::Sandbox) -> Value {
         "memoryMB": record.resources.memory.whole_mib(),
         "diskSizeMB": record.resources.disk.whole_mib(),
         "state": state,
-        "pausedRetentionSeconds": null,
-        "expiresAt": record.expires_at.filter(|_| record.state != State::Running).map(time),
+        "pausedRetentionSeconds": record.limits.retention.map(|period| period.as_secs()),
+        "expiresAt": record.due_at().filter(|_| record.state != State::Running).map(time),
         "metadata": record.metadata,
         "volumeMounts": [],
     });
@@ -84,7 +84,7 @@ pub(super) fn detail(app: &App, sandbox: &Sandbox) -> Value {
         },
         "pauseMode": match record.state {
             State::Running => None,
-            State::Frozen => Some("full"),
+            State::Frozen | State::Hibernated => Some("full"),
             _ => Some("filesystem"),
         },
     });

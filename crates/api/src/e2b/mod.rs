@@ -8,6 +8,7 @@ mod files;
 mod filesystem;
 mod process;
 mod sandboxes;
+mod snapshots;
 
 use axum::Router;
 use axum::extract::Request;
@@ -43,6 +44,7 @@ pub(crate) fn control_router(app: &App) -> Router {
         error(status, &refusal.message)
     };
     sandboxes::routes()
+        .merge(snapshots::routes())
         .route("/health", get(async || "ok\n"))
         .layer(map_response(move |response| shape(response, JSON, render)))
         .layer(CorsLayer::permissive())

@@ -6,24 +6,21 @@ use axum::response::{AppendHeaders, IntoResponse};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use hibernal_engine::model::StateKind;
-use hibernal_engine::{Filter, MAX_PAGE, Resume};
+use hibernal_engine::{Filter, MAX_PAGE, Page, Resume};
 use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::create::{Create, depth, resources, seconds};
+use super::create::{Create, depth, resources, retention, seconds};
 use super::describe;
 use crate::App;
-use crate::extract::{Input, Key, Named, Query, comma_separated};
+use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
-const DEFAULT_PAGE: u32 = 100;
-
 pub(super) fn routes() -> Router<App> {
-    let unsupported = |what: &'static str| {
-        put(async move |_: Named| Refusal::invalid(format!("{what} is not supported by this server")))
-    };
+    let fixed_network =
+        async |_: Named| Refusal::invalid("changing a sandbox's network is not supported by this server");
     Router::new()
         .route("/sandboxes", post(create::<15>).get(list_running))
         .route("/v2/sandboxes", post(create::<300>).get(list))
@@ -35,8 +32,8 @@ pub(super) fn routes() -> Router<App> {
         .route("/sandboxes/{id}/timeout", post(set_timeout))
         .route("/sandboxes/{id}/metrics", get(metrics))
         .route("/sandboxes/{id}/logs", get(logs))
-        .route("/sandboxes/{id}/network", unsupported("changing a sandbox's network"))
-        .route("/sandboxes/{id}/paused-retention", unsupported("pausedRetentionSeconds"))
+        .route("/sandboxes/{id}/network", put(fixed_network))
+        .route("/sandboxes/{id}/paused-retention", put(set_retention))
 }
 
 async fn create<const TIMEOUT: u32>(
@@ -84,7 +81,7 @@ impl Listing {
             template: self.template,
             created_from: self.started_after,
             oldest_first: self.order == Some(Order::Asc),
-            after: self.next_token.map(|token| token.parse()).transpose().map_err(Refusal::invalid)?,
+            after: cursor(self.next_token)?,
         })
     }
 }
@@ -106,9 +103,12 @@ async fn list(
     Query(query): Query<Listing>,
 ) -> Result<impl IntoResponse> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE);
-    let page = app.engine.list(&caller, &query.filter()?, limit).await?;
+    Ok(paged(app.engine.list(&caller, &query.filter()?, limit).await?, describe::listed))
+}
+
+pub(super) fn paged<T>(page: Page<T>, describe: fn(&T) -> Value) -> impl IntoResponse {
     let next = AppendHeaders(page.next.map(|cursor| ("x-next-token", cursor.to_string())));
-    Ok((next, Json(page.sandboxes.iter().map(describe::listed).collect::<Value>())))
+    (next, Json(page.items.iter().map(describe).collect::<Value>()))
 }
 
 /// The first version has no pages. Running sandboxes are bounded by the host's memory.
@@ -120,7 +120,7 @@ async fn list_running(
     let (mut filter, mut all) = (Filter { states: vec![StateKind::Running], ..query.filter()? }, Vec::new());
     loop {
         let page = app.engine.list(&caller, &filter, MAX_PAGE).await?;
-        all.extend(page.sandboxes.iter().map(describe::listed));
+        all.extend(page.items.iter().map(describe::listed));
         filter.after = page.next;
         if filter.after.is_none() {
             return Ok(Json(all.into()));
@@ -192,6 +192,18 @@ struct Timeout {
 
 async fn set_timeout(Named(sandbox): Named, Input(request): Input<Timeout>) -> Result<StatusCode> {
     sandbox.set_timeout(Some(seconds(request.timeout)), None).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Retention {
+    paused_retention_seconds: Option<u32>,
+}
+
+async fn set_retention(Named(sandbox): Named, Input(request): Input<Retention>) -> Result<StatusCode> {
+    let period = retention(request.paused_retention_seconds)?;
+    sandbox.change_limits(None, move |limits| limits.retention = period).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

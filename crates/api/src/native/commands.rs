@@ -12,10 +12,9 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::sandboxes::DEFAULT_PAGE;
 use super::wire::{Command, CommandLine, NewCommand, Signal, Terminal};
 use super::{LINES, lines};
-use crate::extract::{Input, Named, Query};
+use crate::extract::{DEFAULT_PAGE, Input, Named, Query};
 use crate::refusal::Result;
 use crate::{App, body};
 
@@ -57,7 +56,7 @@ async fn run_command(Named(sandbox): Named, Input(request): Input<NewCommand>) -
             None if request.stdin => protocol::Input::Pipe,
             None => protocol::Input::Null,
         },
-        timeout: request.timeout_seconds.map(|seconds| (seconds.0, Scope::Tree)),
+        timeout: request.timeout_seconds.map(|seconds| (seconds.into(), Scope::Tree)),
     };
     let mut attachment = sandbox.start(command, Until::Exit).await?;
     if request.detach {

@@ -5,6 +5,8 @@ mod files;
 mod ports;
 mod sandboxes;
 mod server;
+mod services;
+mod snapshots;
 pub mod wire;
 
 use std::time::Duration;
@@ -45,7 +47,9 @@ pub(crate) fn router(app: &App) -> Router {
     let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(server::routes())
         .merge(sandboxes::routes())
+        .merge(snapshots::routes())
         .merge(commands::routes())
+        .merge(services::routes())
         .merge(files::routes())
         .merge(ports::routes())
         .split_for_parts();
@@ -64,8 +68,9 @@ fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
     let problem = Content::new(Some(Ref::from_schema_name("Problem")));
     let problem = ResponseBuilder::new().description("An error").content(PROBLEM, problem).build();
     for path in document.paths.paths.values_mut() {
-        for operation in
-            [&mut path.get, &mut path.put, &mut path.post, &mut path.delete].into_iter().flatten()
+        for operation in [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete]
+            .into_iter()
+            .flatten()
         {
             operation.responses.responses.insert("default".into(), problem.clone().into());
         }

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use hibernal_engine::model::{Depth, NetworkSettings, PublicPorts, StateKind, Wake};
+use hibernal_engine::model::{Depth, NetworkSettings, PublicPorts, StateKind, TimeLimits, Wake};
 use hibernal_engine::{BASE_TEMPLATE, Filter, WantedResources};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -11,20 +11,21 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::wire::{
-    Deadline, Event, NewSandbox, OnDeadline, Pause, Resize, Resume, Sample, Sandbox, SandboxPage,
+    Awake, Deadline, Event, Hold, NewSandbox, OnDeadline, Pause, Resize, Resume, Sample, Sandbox,
+    SandboxPage, Settings,
 };
 use crate::App;
-use crate::extract::{Input, Key, Named, Query, comma_separated};
+use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
-pub(super) const DEFAULT_PAGE: u32 = 100;
 /// Development servers such as Vite refuse host names that they do not know.
 const HOST_HEADER: &str = "localhost:${PORT}";
 
 pub(super) fn routes() -> OpenApiRouter<App> {
     OpenApiRouter::new()
         .routes(routes!(create_sandbox, list_sandboxes))
-        .routes(routes!(get_sandbox, remove_sandbox))
+        .routes(routes!(get_sandbox, change_settings, remove_sandbox))
+        .routes(routes!(hold))
         .routes(routes!(pause))
         .routes(routes!(resume))
         .routes(routes!(resize))
@@ -34,8 +35,12 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_metrics))
 }
 
-fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
+pub(super) fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
     Json(Sandbox::from(&*sandbox.record()))
+}
+
+fn wake(on_access: bool) -> Wake {
+    if on_access { Wake::Always } else { Wake::Never }
 }
 
 /// Create a sandbox
@@ -53,10 +58,16 @@ async fn create_sandbox(
             memory: request.memory_bytes,
             disk: request.disk_bytes,
         },
-        timeout: request.timeout_seconds.map(|seconds| seconds.0),
+        timeout: request.timeout_seconds.map(Into::into),
         on_deadline: request.on_deadline.unwrap_or(OnDeadline::Pause).into(),
-        wake: if request.wake_on_access.unwrap_or(true) { Wake::Always } else { Wake::Never },
-        lifetime: request.lifetime_seconds.map(|seconds| seconds.0),
+        wake: wake(request.wake_on_access.unwrap_or(true)),
+        lifetime: request.lifetime_seconds.map(Into::into),
+        limits: TimeLimits {
+            idle: request.idle_seconds.map(Into::into),
+            retention: request.retention_seconds.map(Into::into),
+            max_age: request.max_age_seconds.map(Into::into),
+        },
+        worker: request.worker.map(Into::into),
         network: NetworkSettings {
             outbound: request.outbound.unwrap_or(true),
             public_ports: PublicPorts::Only(request.public_ports),
@@ -108,11 +119,11 @@ async fn list_sandboxes(
         states: comma_separated(&query.state).map(state).collect::<Result<_>>()?,
         metadata: query.metadata.iter().map(pair).collect::<Result<_>>()?,
         template: query.template,
-        after: query.after.map(|cursor| cursor.parse()).transpose().map_err(Refusal::invalid)?,
+        after: cursor(query.after)?,
         ..Filter::default()
     };
     let page = app.engine.list(&caller, &filter, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
-    let sandboxes = page.sandboxes.iter().map(Sandbox::from).collect();
+    let sandboxes = page.items.iter().map(Sandbox::from).collect();
     Ok(Json(SandboxPage { sandboxes, next: page.next.map(|cursor| cursor.to_string()) }))
 }
 
@@ -122,7 +133,33 @@ async fn list_sandboxes(
 #[utoipa::path(get, path = "/api/sandboxes/{id}", responses((status = OK, body = Sandbox)))]
 async fn get_sandbox(Named(sandbox): Named) -> Result<Json<Sandbox>> {
     // The disk may be purged this instant, which leaves the rest as true as ever.
-    Ok(Json(Sandbox { disk_used_bytes: sandbox.disk_used().await.ok(), ..describe(&sandbox).0 }))
+    let (used, awake) = tokio::join!(sandbox.disk_used(), sandbox.awake());
+    let awake = awake.map(|awake| Awake { because: awake.cause, until: awake.until });
+    Ok(Json(Sandbox { disk_used_bytes: used.ok(), awake, ..describe(&sandbox).0 }))
+}
+
+/// Change when a sandbox sleeps, wakes and is removed
+#[utoipa::path(patch, path = "/api/sandboxes/{id}", request_body = Settings, responses((status = OK, body = Sandbox)))]
+async fn change_settings(Named(sandbox): Named, Input(request): Input<Settings>) -> Result<Json<Sandbox>> {
+    let change = move |limits: &mut TimeLimits| {
+        let wanted = [request.idle_seconds, request.retention_seconds, request.max_age_seconds];
+        for (limit, wanted) in
+            [&mut limits.idle, &mut limits.retention, &mut limits.max_age].into_iter().zip(wanted)
+        {
+            if let Some(seconds) = wanted {
+                *limit = Some(seconds.0).filter(|span| !span.is_zero());
+            }
+        }
+    };
+    sandbox.change_limits(request.wake_on_access.map(wake), change).await?;
+    Ok(describe(&sandbox))
+}
+
+/// Keep a sandbox from sleeping for idleness, for a time
+#[utoipa::path(put, path = "/api/sandboxes/{id}/hold", request_body = Hold, responses((status = OK, body = Sandbox)))]
+async fn hold(Named(sandbox): Named, Input(request): Input<Hold>) -> Result<Json<Sandbox>> {
+    sandbox.hold(request.seconds.into()).await?;
+    Ok(describe(&sandbox))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -143,7 +180,7 @@ async fn remove_sandbox(Named(sandbox): Named, Query(query): Query<Removal>) -> 
 
 /// Pause a sandbox
 ///
-/// One that already sleeps at least that deeply is left as it is.
+/// It returns when that state is reached. One that already sleeps at least that deeply is left as it is.
 #[utoipa::path(post, path = "/api/sandboxes/{id}/pause", request_body = Pause, responses((status = OK, body = Sandbox)))]
 async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<Json<Sandbox>> {
     sandbox.pause(request.to.unwrap_or(Depth::Frozen)).await?;
@@ -154,7 +191,7 @@ async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<Js
 #[utoipa::path(post, path = "/api/sandboxes/{id}/resume", request_body = Resume, responses((status = OK, body = Sandbox)))]
 async fn resume(Named(sandbox): Named, Input(request): Input<Resume>) -> Result<Json<Sandbox>> {
     let options = hibernal_engine::Resume {
-        timeout: request.timeout_seconds.map(|seconds| seconds.0),
+        timeout: request.timeout_seconds.map(Into::into),
         discard_memory: request.discard_memory,
         resources: WantedResources::default(),
     };
@@ -172,9 +209,7 @@ async fn resize(Named(sandbox): Named, Input(request): Input<Resize>) -> Result<
 /// Set or clear the deadline
 #[utoipa::path(put, path = "/api/sandboxes/{id}/deadline", request_body = Deadline, responses((status = OK, body = Sandbox)))]
 async fn set_deadline(Named(sandbox): Named, Input(request): Input<Deadline>) -> Result<Json<Sandbox>> {
-    sandbox
-        .set_timeout(request.timeout_seconds.map(|seconds| seconds.0), request.on_deadline.map(Into::into))
-        .await?;
+    sandbox.set_timeout(request.timeout_seconds.map(Into::into), request.on_deadline.map(Into::into)).await?;
     Ok(describe(&sandbox))
 }
 
@@ -202,7 +237,13 @@ async fn list_events(Named(sandbox): Named, Query(page): Query<EventPage>) -> Re
     let events = sandbox.events(page.after, page.limit.unwrap_or(DEFAULT_PAGE)).await?.into_iter();
     Ok(Json(
         events
-            .map(|(sequence, event)| Event { sequence, at: event.at, kind: event.kind, reason: event.reason })
+            .map(|(sequence, event)| Event {
+                sequence,
+                at: event.at,
+                kind: event.kind,
+                reason: event.reason,
+                detail: event.detail,
+            })
             .collect(),
     ))
 }

@@ -53,6 +53,7 @@ text_id!(
     /// 108 random bits: the id is all that protects a public port.
     SandboxId, 21
 );
+text_id!(SnapshotId, 21);
 text_id!(CommandId, 16);
 text_id!(NodeId, 12);
 text_id!(TeamId);

@@ -3,14 +3,16 @@
 mod id;
 mod sandbox;
 mod size;
+mod snapshot;
 
 use hibernal_protocol::Exit;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SubvolumeId, TeamId};
+pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId};
 pub use self::sandbox::*;
 pub use self::size::Size;
+pub use self::snapshot::{MemoryImage, Snapshot};
 
 #[derive(Debug, Clone)]
 pub struct ApiKey {
@@ -35,6 +37,8 @@ pub struct Command {
     /// Cut short where it is very long.
     pub argv: Vec<String>,
     pub user: String,
+    /// The declared service of which this is a run.
+    pub service: Option<String>,
     pub started_at: Timestamp,
     /// It has a column of its own.
     #[serde(skip)]
@@ -56,6 +60,17 @@ pub struct Event {
     pub at: Timestamp,
     pub kind: EventKind,
     pub reason: Reason,
+    pub detail: Option<String>,
+}
+
+impl Event {
+    pub fn now(kind: EventKind, reason: Reason) -> Self {
+        Self { at: Timestamp::now(), kind, reason, detail: None }
+    }
+
+    pub fn about(self, detail: impl ToString) -> Self {
+        Self { detail: Some(detail.to_string()), ..self }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,10 +80,18 @@ pub enum EventKind {
     Frozen,
     /// Went on with the processes that it had.
     Thawed,
+    Hibernated,
+    /// Went on with the processes in its memory image.
+    Restored,
+    /// Could not be dumped, and stayed frozen.
+    DumpFailed,
     Stopped,
     /// Started afresh from its disk.
     Booted,
     Resized,
+    Snapshotted,
+    RolledBack,
+    Reset,
     Removed,
     Undeleted,
     Purged,

@@ -6,9 +6,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, SandboxId, Size, SubvolumeId, TeamId};
+use super::{CommandId, MemoryImage, NodeId, SandboxId, Size, SubvolumeId, TeamId};
 
 pub type Metadata = BTreeMap<String, String>;
+pub type Services = BTreeMap<String, Service>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sandbox {
@@ -21,6 +22,10 @@ pub struct Sandbox {
     pub template: SubvolumeId,
     pub template_name: String,
     pub disk: SubvolumeId,
+    /// Present exactly while the sandbox is hibernated.
+    pub memory: Option<MemoryImage>,
+    /// Why a frozen sandbox could not be hibernated.
+    pub dump_failure: Option<String>,
     /// Also the intent: it is written before the kernel is changed, and a restarted server completes it.
     pub state: State,
     /// Why the sandbox is in this state.
@@ -31,6 +36,14 @@ pub struct Sandbox {
     pub wake: Wake,
     /// Set for an ephemeral sandbox, which is purged then whatever its state.
     pub expires_at: Option<Timestamp>,
+    pub limits: TimeLimits,
+    /// Idleness does not put the sandbox to sleep before then.
+    pub held_until: Option<Timestamp>,
+    /// When it last stopped running. Going from one sleep to a deeper one leaves this as it is.
+    pub asleep_since: Option<Timestamp>,
+    /// Set for a worker, which goes when this sandbox goes.
+    pub parent: Option<SandboxId>,
+    pub services: Services,
     pub network: NetworkSettings,
     pub metadata: Metadata,
     /// The environment variables, encrypted under the master key.
@@ -47,13 +60,51 @@ impl Sandbox {
     /// When the server next has to act on the sandbox by itself.
     pub fn due_at(&self) -> Option<Timestamp> {
         match self.state {
-            State::Running => {
-                self.deadline.map(|deadline| deadline.at).into_iter().chain(self.expires_at).min()
-            }
-            State::Frozen | State::Stopped => self.expires_at,
             State::Removed { purge_at: at } | State::Purged { forget_at: at } => Some(at),
+            _ => {
+                let deadline =
+                    self.deadline.filter(|_| self.state == State::Running).map(|deadline| deadline.at);
+                [deadline, self.expires_at, self.too_old_at(), self.retention_ends_at()]
+                    .into_iter()
+                    .flatten()
+                    .min()
+            }
         }
     }
+
+    pub fn too_old_at(&self) -> Option<Timestamp> {
+        Some(self.created_at + self.limits.max_age?)
+    }
+
+    pub fn retention_ends_at(&self) -> Option<Timestamp> {
+        Some(self.asleep_since? + self.limits.retention?)
+    }
+
+    pub fn subvolumes(&self) -> Vec<SubvolumeId> {
+        let disk = Some(self.disk).filter(|_| !matches!(self.state, State::Purged { .. }));
+        disk.into_iter().chain(self.memory.as_ref().map(|image| image.id)).collect()
+    }
+}
+
+/// Each is off where it is absent.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimeLimits {
+    /// The sandbox is paused after this long without activity.
+    pub idle: Option<Duration>,
+    /// It is removed after sleeping this long.
+    pub retention: Option<Duration>,
+    /// It is removed this long after it was made.
+    pub max_age: Option<Duration>,
+}
+
+/// A command that is kept running.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    /// New with each declaration, so that a run of the last one is not taken for a run of this.
+    pub revision: CommandId,
+    pub argv: Vec<String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +112,7 @@ impl Sandbox {
 pub enum State {
     Running,
     Frozen,
+    Hibernated,
     Stopped,
     /// The disk is kept, and the sandbox can be brought back.
     Removed {
@@ -77,6 +129,7 @@ impl State {
         match self {
             Self::Running => StateKind::Running,
             Self::Frozen => StateKind::Frozen,
+            Self::Hibernated => StateKind::Hibernated,
             Self::Stopped => StateKind::Stopped,
             Self::Removed { .. } => StateKind::Removed,
             Self::Purged { .. } => StateKind::Purged,
@@ -96,20 +149,23 @@ impl State {
 pub enum StateKind {
     Running,
     Frozen,
+    Hibernated,
     Stopped,
     Removed,
     Purged,
 }
 
 impl StateKind {
-    pub const ALL: [Self; 5] = [Self::Running, Self::Frozen, Self::Stopped, Self::Removed, Self::Purged];
-    pub const ASLEEP: [Self; 2] = [Self::Frozen, Self::Stopped];
-    pub const PRESENT: [Self; 3] = [Self::Running, Self::Frozen, Self::Stopped];
+    pub const ALL: [Self; 6] =
+        [Self::Running, Self::Frozen, Self::Hibernated, Self::Stopped, Self::Removed, Self::Purged];
+    pub const ASLEEP: [Self; 3] = [Self::Frozen, Self::Hibernated, Self::Stopped];
+    pub const PRESENT: [Self; 4] = [Self::Running, Self::Frozen, Self::Hibernated, Self::Stopped];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Running => "running",
             Self::Frozen => "frozen",
+            Self::Hibernated => "hibernated",
             Self::Stopped => "stopped",
             Self::Removed => "removed",
             Self::Purged => "purged",
@@ -126,7 +182,14 @@ pub enum Reason {
     Deadline,
     /// The deadline passed while no server ran, when nobody could have extended it.
     DeadlineDuringOutage,
+    Idle,
+    /// It had been frozen for the time after which sandboxes are hibernated.
+    FrozenLong,
+    MemoryPressure,
+    RestoreFailed,
     LifetimeEnded,
+    MaxAge,
+    ParentEnded,
     RetentionEnded,
     PoolFull,
     HostRebooted,
@@ -162,6 +225,7 @@ pub enum DeadlineAction {
 #[serde(rename_all = "snake_case")]
 pub enum Depth {
     Frozen,
+    Hibernated,
     Stopped,
 }
 
@@ -192,8 +256,9 @@ pub enum PublicPorts {
     Only(BTreeSet<u16>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Recovery {
     pub at: Timestamp,
     pub reason: Reason,
+    pub detail: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! Running commands in a sandbox.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,7 +15,7 @@ use hibernal_protocol::{
 use super::{Sandbox, journal};
 use crate::admission::{self, require};
 use crate::guest::Call;
-use crate::model::{Command, CommandId};
+use crate::model::{Command, CommandId, State};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_LABEL: usize = 4096;
@@ -62,25 +63,62 @@ pub enum Output {
     Exited(Exit),
 }
 
+impl NewCommand {
+    pub(super) fn check(&self) -> Result<()> {
+        require(self.argv.first().is_some_and(|program| !program.is_empty()), || {
+            "the command is empty".into()
+        })?;
+        admission::check_exec(&self.argv, &self.env)?;
+        let longest = [&self.cwd, &self.user, &self.tag].into_iter().flatten().map(String::len).max();
+        require(longest <= Some(MAX_LABEL), || format!("a cwd, user or tag has at most {MAX_LABEL} bytes"))?;
+        self.timeout.map(|(duration, _)| admission::from_now(duration)).transpose().map(drop)
+    }
+}
+
 impl Sandbox {
     pub async fn start(&self, command: NewCommand, until: Until) -> Result<Attachment> {
-        let NewCommand { argv, env, cwd, user, tag, input, timeout } = command;
-        require(argv.first().is_some_and(|program| !program.is_empty()), || "the command is empty".into())?;
-        admission::check_exec(&argv, &env)?;
-        let longest = [&cwd, &user, &tag].into_iter().flatten().map(String::len).max();
-        require(longest <= Some(MAX_LABEL), || format!("a cwd, user or tag has at most {MAX_LABEL} bytes"))?;
-        timeout.map(|(duration, _)| admission::from_now(duration)).transpose()?;
-        let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
-
+        command.check()?;
         let guest = self.guest().await?;
+        self.follow(guest.begin(&Request::Start { spec: self.specify(command, None)?, until }).await?, until)
+            .await
+    }
+
+    pub(super) fn specify(&self, command: NewCommand, service: Option<String>) -> Result<CommandSpec> {
+        let NewCommand { argv, env, cwd, user, tag, input, timeout } = command;
+        let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
         let id = CommandId::random().to_string();
-        let spec = CommandSpec { id, argv, sandbox_env: self.env()?, env, cwd, user, tag, input, timeout };
-        attachment(guest.begin(&Request::Start { spec, until }).await?).await
+        Ok(CommandSpec { id, argv, sandbox_env: self.env()?, env, cwd, user, tag, service, input, timeout })
     }
 
     /// With no offset, only new output is sent.
     pub async fn attach(&self, command: Selector, offset: Option<u64>, until: Until) -> Result<Attachment> {
-        attachment(self.guest().await?.begin(&Request::Attach { command, offset, until }).await?).await
+        if self.record().state == State::Stopped && matches!(command, Selector::Id(_)) {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                "the sandbox is stopped, and output is kept only in its memory",
+            ));
+        }
+        self.follow(self.guest().await?.begin(&Request::Attach { command, offset, until }).await?, until)
+            .await
+    }
+
+    /// A snapshot or fork with memory hangs up on the guest for a moment, which a listener need not notice.
+    async fn follow(&self, mut call: Call, until: Until) -> Result<Attachment> {
+        let Attached { id, pid, offset, exit } = call.reply().await?;
+        let (sandbox, command, live) = (self.clone(), Selector::Id(id.clone()), self.cell.live());
+        let again = move |offset| {
+            let (sandbox, command, live) = (sandbox.clone(), command.clone(), live.clone());
+            async move {
+                let (busy, _turn) = (sandbox.cell.activity.begin_request(), sandbox.turn().await);
+                let is_same =
+                    sandbox.cell.live().zip(live).is_some_and(|(now, then)| Arc::ptr_eq(&now, &then));
+                let guest = sandbox.connected_guest().filter(|_| is_same)?.for_request(busy);
+                let mut call =
+                    guest.begin(&Request::Attach { command, offset: Some(offset), until }).await.ok()?;
+                call.reply::<Attached>().await.ok().map(|_| call)
+            }
+        };
+        Ok(Attachment { id, pid, exit, output: output(call, offset, again) })
     }
 
     /// Passes `data` on as it arrives. With `terminal` set, the command's kind of input must match.
@@ -99,7 +137,7 @@ impl Sandbox {
 
     /// As the guest knows them, with their variables.
     pub async fn running_commands(&self) -> Result<Vec<CommandInfo>> {
-        self.guest()
+        self.guest_for_polling()
             .await?
             .begin(&Request::Running)
             .await?
@@ -124,17 +162,35 @@ impl Sandbox {
     }
 }
 
-async fn attachment(mut call: Call) -> Result<Attachment> {
+/// It ends with the connection.
+pub(super) async fn attachment(mut call: Call) -> Result<Attachment> {
     let Attached { id, pid, offset, exit } = call.reply().await?;
-    let output = stream::try_unfold(Some((call, offset)), |state| async move {
-        let Some((mut call, offset)) = state else { return Ok(None) };
-        let (length, output) = match call.frame().await? {
-            Frame::Data(stream, data) => (data.len() as u64, Output::Data { stream, offset, data }),
-            Frame::Message(Notice::Lost(length)) => (length, Output::Lost { offset, length }),
-            Frame::Message(Notice::Current) => return Ok(None),
-            Frame::Message(Notice::Exited(exit)) => return Ok(Some((Output::Exited(exit), None))),
+    Ok(Attachment { id, pid, exit, output: output(call, offset, |_| async { None }) })
+}
+
+/// Where the connection is lost, `again` may give a new call that goes on from an offset.
+fn output<F: Future<Output = Option<Call>> + Send>(
+    call: Call,
+    offset: u64,
+    again: impl Fn(u64) -> F + Send + Sync + 'static,
+) -> BoxStream<'static, Result<Output>> {
+    let output = stream::try_unfold(Some((call, offset, again)), |state| async move {
+        let Some((mut call, offset, again)) = state else { return Ok(None) };
+        let (length, output) = loop {
+            match call.frame().await {
+                Ok(Frame::Data(stream, data)) => {
+                    break (data.len() as u64, Output::Data { stream, offset, data });
+                }
+                Ok(Frame::Message(Notice::Lost(length))) => break (length, Output::Lost { offset, length }),
+                Ok(Frame::Message(Notice::Current)) => return Ok(None),
+                Ok(Frame::Message(Notice::Exited(exit))) => return Ok(Some((Output::Exited(exit), None))),
+                Err(error) if error.kind == ErrorKind::Interrupted => {
+                    call = again(offset).await.ok_or(error)?
+                }
+                Err(error) => return Err(error),
+            }
         };
-        Ok(Some((output, Some((call, offset.saturating_add(length))))))
+        Ok(Some((output, Some((call, offset.saturating_add(length), again)))))
     });
-    Ok(Attachment { id, pid, exit, output: output.boxed() })
+    output.boxed()
 }

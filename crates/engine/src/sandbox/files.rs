@@ -121,7 +121,10 @@ impl Files {
         require(options.metadata.keys().all(|key| key.len() <= 246), || {
             "a metadata key has at most 246 bytes".into()
         })?;
-        self.begin(path, FileOp::Write(options)).await?.upload(data).await
+        // An upload that is bad from its first byte should not cost the file that is there.
+        let mut data = std::pin::pin!(data.fuse());
+        let first = stream::iter(data.try_next().await?.map(Ok));
+        self.begin(path, FileOp::Write(options)).await?.upload(first.chain(data)).await
     }
 
     pub async fn unpack(&self, directory: &str, archive: impl Stream<Item = Result<Bytes>>) -> Result<Entry> {
@@ -151,7 +154,7 @@ impl Files {
     }
 
     pub async fn drain_watcher(&self, id: String) -> Result<Vec<FileEvent>> {
-        self.sandbox.guest().await?.call(&Request::DrainWatcher { id }).await
+        self.sandbox.guest_for_polling().await?.call(&Request::DrainWatcher { id }).await
     }
 
     pub async fn remove_watcher(&self, id: String) -> Result<()> {

@@ -55,6 +55,7 @@ fn record(info: CommandInfo) -> Option<Command> {
         pid: info.pid,
         argv: shorten(info.argv),
         user: info.user.chars().take(256).collect(),
+        service: info.service.map(|name| name.chars().take(256).collect()),
         started_at: Timestamp::from_millisecond(info.started_at_ms).ok()?,
         outcome: info.exit.map(Outcome::Ended),
     })

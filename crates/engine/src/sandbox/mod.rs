@@ -1,19 +1,29 @@
 //! A handle on one sandbox, through which the APIs do everything to it.
 
 mod commands;
+mod copies;
+mod ending;
 mod files;
+mod idle;
 mod journal;
-mod lifecycle;
 mod ports;
+mod resize;
+mod rewind;
+mod services;
+mod sleep;
 mod turn;
+mod wake;
 
 use std::sync::Arc;
 
 use hibernal_protocol::Env;
 
 pub use self::commands::{Attachment, NewCommand, Output};
+pub use self::copies::{Fork, NewSnapshot};
 pub use self::files::{Download, Files, WatchOptions};
-pub use self::lifecycle::Resume;
+pub use self::rewind::Point;
+pub use self::services::{NewService, ServiceStatus};
+pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
 use crate::model::{self, Event, SandboxId, Size, State};
@@ -77,7 +87,6 @@ impl Sandbox {
     /// The variables that every command gets.
     pub fn env(&self) -> Result<Env> {
         let record = self.record();
-        let given = self.engine.keys.unseal(&record.id, &record.sealed_env)?;
         // Programs written for E2B look for its names, whichever API made the sandbox.
         let own = [
             ("HIBERNAL_SANDBOX_ID", record.id.as_str()),
@@ -85,7 +94,16 @@ impl Sandbox {
             ("E2B_SANDBOX_ID", record.id.as_str()),
             ("E2B_TEMPLATE_ID", &record.template_name),
         ];
-        Ok(own.into_iter().map(|(name, value)| (name.into(), value.into())).chain(given).collect())
+        Ok(own
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .chain(self.given_env()?)
+            .collect())
+    }
+
+    pub(crate) fn given_env(&self) -> Result<Env> {
+        let record = self.present_record()?;
+        self.engine.keys.unseal(&record.id, &record.sealed_env)
     }
 
     /// Events after the sequence number `after`, with their own.
@@ -113,9 +131,21 @@ impl Sandbox {
 
     /// Waits out a change of state, and wakes the sandbox if its settings say so.
     async fn guest(&self) -> Result<Guest> {
-        match self.connected_guest() {
-            Some(guest) => Ok(guest),
-            None => self.transition(|turn| async move { turn.wake_for_access().await }).await,
+        // Counted first, so that the sandbox cannot be found idle between here and the call.
+        let busy = self.cell.activity.begin_request();
+        Ok(self.guest_for_polling().await?.for_request(busy))
+    }
+
+    /// For calls that only ask how things stand, and so do not keep the sandbox awake.
+    async fn guest_for_polling(&self) -> Result<Guest> {
+        if let Some(guest) = self.connected_guest() {
+            return Ok(guest);
         }
+        match self.wakes_on_access() {
+            true => self.cell.cancel_dump(),
+            false if self.cell.is_dumping() => self.require_running()?,
+            false => {}
+        }
+        self.transition(|turn| async move { turn.wake_for_access().await }).await
     }
 }

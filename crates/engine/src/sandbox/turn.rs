@@ -10,7 +10,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::{Sandbox, journal};
 use crate::guest::Guest;
-use crate::model::{self, Event, EventKind, Reason, Recovery, State};
+use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind};
 use crate::registry::Live;
 use crate::{Result, crash};
 
@@ -49,42 +49,55 @@ impl Turn {
         Ok((*self.present_record()?).clone())
     }
 
-    /// Makes `record` the sandbox's, durably and together with `changes`.
+    /// Makes `record` the sandbox's, durably and together with `changes`. The subvolumes that it newly names
+    /// are kept, and those that it no longer names are given up; a disk is for the caller to dispose of, once
+    /// nothing runs on it.
     pub(super) async fn save(&self, record: model::Sandbox, mut changes: Vec<Change>) -> Result<()> {
-        let (record, before) = (Arc::new(record), self.record().state);
+        let (record, before) = (Arc::new(record), self.record());
+        let missing_from = |one: &model::Sandbox, other: &model::Sandbox| {
+            other.subvolumes().into_iter().filter(|id| !one.subvolumes().contains(id)).collect::<Vec<_>>()
+        };
+        let (gained, lost) = (missing_from(&before, &record), missing_from(&record, &before));
+        changes.extend(gained.into_iter().map(|id| Change::UnmarkDisposable(record.node.clone(), id)));
+        changes.extend(lost.iter().map(|id| Change::MarkDisposable(record.node.clone(), *id)));
+        changes.push(Change::UpdateSandbox(record.clone()));
         // After a power cut, running and frozen come to the same thing.
         let is_freeze_or_thaw =
-            before != record.state && before.has_processes() && record.state.has_processes();
+            before.state != record.state && before.state.has_processes() && record.state.has_processes();
         let survives = if is_freeze_or_thaw { Survives::ServerCrash } else { Survives::PowerCut };
-        changes.push(Change::UpdateSandbox(record.clone()));
         self.engine.catalog.commit_to(survives, changes).await?;
-        self.engine.schedule.notice(&record);
+        lost.into_iter().filter(|id| *id != before.disk).for_each(|id| self.engine.janitor.dispose(id));
+        self.engine.schedule.notice(record.due_at());
         self.cell.set_record(record);
         Ok(())
     }
 
+    pub(super) async fn announce(&self, record: model::Sandbox, event: Event) -> Result<()> {
+        self.announce_with(record, event, Vec::new()).await
+    }
+
     /// Saves `record` with an event, and with all that follows from its state.
-    pub(super) async fn announce(
+    pub(super) async fn announce_with(
         &self,
         mut record: model::Sandbox,
-        kind: EventKind,
-        reason: Reason,
+        event: Event,
+        mut changes: Vec<Change>,
     ) -> Result<()> {
-        let (id, at, before) = (record.id.clone(), Timestamp::now(), self.record().state);
-        let mut changes = vec![Change::AddEvent { sandbox: id.clone(), event: Event { at, kind, reason } }];
-        if record.state != before {
-            (record.reason, record.changed_at) = (reason, at);
+        let (id, Event { at, kind, reason, .. }) = (record.id.clone(), &event);
+        let (at, kind, reason) = (*at, *kind, *reason);
+        if record.state != self.record().state {
+            (record.reason, record.changed_at, record.dump_failure) = (reason, at, None);
         }
-        // `halt` does this sooner, but not durably, and a reboot leaves nothing to halt.
-        if kind == EventKind::Booted || reason == Reason::HostRebooted || reason == Reason::GuestDied {
+        let is_asleep = StateKind::ASLEEP.contains(&record.state.kind());
+        record.asleep_since = record.asleep_since.or(Some(at)).filter(|_| is_asleep);
+        record.memory.take_if(|_| record.state != State::Hibernated);
+        let keeps_commands = record.state.has_processes() || record.state == State::Hibernated;
+        if !keeps_commands || matches!(kind, EventKind::Booted | EventKind::RolledBack) {
             changes.push(Change::InterruptCommands { sandbox: id.clone(), at });
         }
-        if let State::Purged { .. } = record.state {
-            record.sealed_env.clear();
-            changes.push(Change::MarkDisposable(record.node.clone(), record.disk));
-        }
+        changes.push(Change::AddEvent { sandbox: id.clone(), event });
         self.save(record, changes).await?;
-        tracing::info!(sandbox = %id, ?reason, "{}", format!("{kind:?}").to_lowercase());
+        tracing::info!(sandbox = %id, ?reason, "{kind:?}");
         Ok(())
     }
 
@@ -95,6 +108,7 @@ impl Turn {
             guest: Default::default(),
             recorded: Default::default(),
             history: Default::default(),
+            keepers: Default::default(),
         };
         let live = Arc::new(live);
         self.cell.set_live(Some(live.clone()));
@@ -106,7 +120,9 @@ impl Turn {
     }
 
     fn use_guest(&self, live: &Arc<Live>, guest: Guest) {
+        self.cell.activity.restart();
         *live.guest.lock() = Some(guest.clone());
+        self.record().services.keys().for_each(|name| self.keep_service(live, &guest, name));
         tokio::spawn(journal::follow(self.sandbox.clone(), live.clone(), guest));
     }
 
@@ -117,6 +133,7 @@ impl Turn {
     }
 
     pub(super) fn disconnect(&self, live: &Live) {
+        live.keepers.lock().drain().for_each(|(_, keeper)| keeper.abort());
         live.guest.lock().take().inspect(Guest::disconnect);
     }
 
@@ -125,10 +142,13 @@ impl Turn {
         if let Some(live) = self.cell.live() {
             self.disconnect(&live);
             live.instance.stop().await?;
-            self.engine
-                .catalog
-                .defer(Change::InterruptCommands { sandbox: self.id(), at: Timestamp::now() })
-                .await;
+            // For one that was reported between the record and the hang-up.
+            if self.record().state != State::Hibernated {
+                self.engine
+                    .catalog
+                    .defer(Change::InterruptCommands { sandbox: self.id(), at: Timestamp::now() })
+                    .await;
+            }
             self.cell.set_live(None);
             crash::point("stop.halted");
         }
@@ -137,9 +157,9 @@ impl Turn {
 
     /// Records that the processes are gone although nobody asked for that.
     pub(super) async fn lose_processes(&self, reason: Reason) -> Result<()> {
-        let recovery = Some(Recovery { at: Timestamp::now(), reason });
+        let recovery = Some(Recovery { at: Timestamp::now(), reason, detail: None });
         let record = model::Sandbox { state: State::Stopped, recovery, ..self.draft()? };
-        self.announce(record, EventKind::Stopped, reason).await?;
+        self.announce(record, Event::now(EventKind::Stopped, reason)).await?;
         self.halt().await
     }
 }

@@ -10,7 +10,9 @@ mod tree;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use hibernal_protocol::{Channel, CommandInfo, Failure, FailureKind, MAX_OPEN_COMMANDS, Reply, Selector};
+use hibernal_protocol::{
+    Activity, Channel, CommandInfo, ExitStatus, Failure, FailureKind, MAX_OPEN_COMMANDS, Reply, Selector,
+};
 use rustix::process::{Pid, WaitStatus};
 use tokio::sync::watch;
 
@@ -54,6 +56,19 @@ impl Table {
     pub(crate) fn reaped(&self, pid: Pid, status: WaitStatus) {
         if let Ok(command) = self.find(&Selector::Pid(pid.as_raw_pid() as u32)) {
             command.orphan_status.send_replace(Some(shepherd::exit_status(status)));
+        }
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        let commands = self.commands.borrow();
+        let exits = commands
+            .iter()
+            .filter(|command| command.info.borrow().service.is_none())
+            .map(|command| command.exit());
+        Activity {
+            running_commands: exits.clone().filter(Option::is_none).count(),
+            last_exit_ms: exits.flatten().map(|exit| exit.at_ms).max(),
+            held_until_ms: None,
         }
     }
 
@@ -125,7 +140,10 @@ impl Table {
         }
         let mut excess = commands.len().saturating_sub(KEPT_COMMANDS);
         commands.retain(|command| {
-            let forget = excess > 0 && command.is_finished();
+            // That a service has done its job is all that keeps it from being started again.
+            let succeeded = command.exit().is_some_and(|exit| exit.status == ExitStatus::Code(0));
+            let is_done_service = succeeded && command.info.borrow().service.is_some();
+            let forget = excess > 0 && command.is_finished() && !is_done_service;
             excess -= usize::from(forget);
             !forget
         });

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use hibernal_protocol::frame::{self, Stream};
@@ -20,8 +20,8 @@ use super::command::{Command, Listener};
 use super::output::Characters;
 use super::shepherd::{self, Started};
 use super::stdio::{self, Endpoint};
-use crate::Guest;
 use crate::worker::Worker;
+use crate::{Guest, now_ms};
 
 /// How long one listener may hold up the output that another is waiting for.
 const STALL: Duration = Duration::from_secs(2);
@@ -77,7 +77,7 @@ impl<'a> Supervisor<'a> {
         let mut worker = guest.workers.spawn(&keep, |socket| shepherd::run(socket, &spec, child_ends))?;
         let Started { pid, user } = frame::receive::<Reply<_>>(&mut worker.socket).await??;
 
-        let CommandSpec { id, argv, env, cwd, tag, input, timeout, .. } = spec;
+        let CommandSpec { id, argv, env, cwd, tag, service, input, timeout, .. } = spec;
         let info = CommandInfo {
             id,
             pid,
@@ -86,6 +86,7 @@ impl<'a> Supervisor<'a> {
             cwd,
             user,
             tag,
+            service,
             started_at_ms: now_ms(),
             exit: None,
             revision: 0,
@@ -205,8 +206,4 @@ impl<'a> Supervisor<'a> {
         self.command.log.borrow_mut().append(output.stream, data);
         self.command.changed.notify_waiters();
     }
-}
-
-fn now_ms() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64)
 }

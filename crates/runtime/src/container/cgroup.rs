@@ -10,12 +10,14 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal};
+use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use super::user_namespace::ROOT_ID;
@@ -28,11 +30,13 @@ const GUEST: &str = "guest";
 const WORK: &str = "work";
 /// Above what the guest's bounded buffers add up to.
 const GUEST_MEMORY: u64 = 512 << 20;
+/// What is left for the guest when the workload is at its limit.
+const GUEST_MARGIN: u64 = 64 << 20;
 const GUEST_PIDS: u32 = 1024;
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// This server's directory in each hierarchy.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Hierarchies {
     owner: String,
     /// Without repeats, as controllers may be mounted together. The first can freeze.
@@ -124,7 +128,7 @@ pub(super) struct View {
 }
 
 /// All methods block.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Cgroup {
     hierarchies: Arc<Hierarchies>,
     name: String,
@@ -133,6 +137,20 @@ pub(super) struct Cgroup {
 impl Cgroup {
     pub(super) fn new(hierarchies: &Arc<Hierarchies>, name: &str) -> Self {
         Self { hierarchies: hierarchies.clone(), name: name.into() }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The top directory in the hierarchy that can freeze.
+    pub(super) fn freezer(&self) -> PathBuf {
+        self.hierarchies.directory("freezer").join(&self.name)
+    }
+
+    /// Waits for whoever holds it.
+    pub(super) fn lock(&self) -> io::Result<File> {
+        File::open(self.freezer()).and_then(|directory| directory.lock().map(|()| directory))
     }
 
     fn directories(&self) -> impl Iterator<Item = PathBuf> {
@@ -183,6 +201,35 @@ impl Cgroup {
         write(self.file(GUEST, "pids.max", "pids.max"), GUEST_PIDS)
     }
 
+    /// Moves this process, which has one thread, into `work` and a cgroup namespace like a sandbox's.
+    pub(super) fn enter_for_restore(&self) -> Result<()> {
+        let door = self.pick("tasks", "cgroup.procs");
+        let join =
+            |part| self.directories().try_for_each(|directory| write(directory.join(part).join(door), 0));
+        // With v2's nsdelegate, the top directory cannot be set up from inside its own namespace.
+        let outside = File::open("/proc/self/ns/cgroup")?;
+        join("")?;
+        // SAFETY: only unsharing the descriptor table could invalidate anything.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWCGROUP) }?;
+        let inside = File::open("/proc/self/ns/cgroup")?;
+        rustix::thread::move_into_link_name_space(outside.as_fd(), None)?;
+        join(WORK).and_then(|()| self.finish())?;
+        Ok(rustix::thread::move_into_link_name_space(inside.as_fd(), None)?)
+    }
+
+    /// Moves a restored guest out of `work`, if it is still there.
+    pub(super) fn house_guest(&self, pid: Pid) -> Result<()> {
+        if self.processes(GUEST).contains(&pid) {
+            return Ok(());
+        }
+        // The freezer comes last, so that a move that is cut short is seen to be incomplete.
+        let directories: Vec<_> = self.directories().collect();
+        directories
+            .iter()
+            .rev()
+            .try_for_each(|top| write(top.join(GUEST).join("cgroup.procs"), pid.as_raw_pid()))
+    }
+
     pub(super) fn set_limits(&self, limits: Limits, cpus: &[u32]) -> Result<()> {
         let memory = self.file(WORK, "memory.limit_in_bytes", "memory.max");
         let swap = self.file(WORK, "memory.memsw.limit_in_bytes", "memory.swap.max");
@@ -191,6 +238,8 @@ impl Cgroup {
         swap.iter().try_for_each(|file| write(file, self.pick("-1", "0")))?;
         write(memory, limits.memory_bytes)?;
         swap.iter().try_for_each(|file| write(file, self.pick(limits.memory_bytes, 0)))?;
+        // Older runtimes size their heaps from the top directory alone.
+        write(self.file("", "memory.limit_in_bytes", "memory.max"), limits.memory_bytes + GUEST_MARGIN)?;
 
         write(self.file(WORK, "pids.max", "pids.max"), limits.pids)?;
         let weight = self.pick(limits.cpus.min(256) * 1024, limits.cpus.min(256) * 39);
@@ -211,18 +260,40 @@ impl Cgroup {
             .collect()
     }
 
-    pub(super) fn freeze(&self) -> Result<()> {
+    fn switch(&self, part: &str, frozen: bool) -> Result<()> {
+        let state = if frozen { self.pick("FROZEN", "1") } else { self.pick("THAWED", "0") };
+        write(self.file(part, "freezer.state", "cgroup.freeze"), state)
+    }
+
+    fn freeze_part(&self, part: &str) -> Result<()> {
         let frozen = wait_until("the workload to freeze", || {
             // v1 has no event for this, and can miss a process unless asked again.
-            write(self.file(WORK, "freezer.state", "cgroup.freeze"), self.pick("FROZEN", "1"))?;
-            let state = read(self.file(WORK, "freezer.state", "cgroup.events"))?;
+            self.switch(part, true)?;
+            let state = read(self.file(part, "freezer.state", "cgroup.events"))?;
             Ok(state.lines().any(|line| line == self.pick("FROZEN", "frozen 1")))
         });
-        frozen.or_else(|error| self.thaw().and(Err(error)))
+        frozen.or_else(|error| self.switch(part, false).and(Err(error)))
+    }
+
+    pub(super) fn freeze(&self) -> Result<()> {
+        self.freeze_part(WORK)
     }
 
     pub(super) fn thaw(&self) -> Result<()> {
-        write(self.file(WORK, "freezer.state", "cgroup.freeze"), self.pick("THAWED", "0"))
+        self.switch(WORK, false)
+    }
+
+    /// Freezes the guest too, and leaves the one switch at the top, which is all that CRIU can work.
+    pub(super) fn freeze_guest(&self) -> Result<()> {
+        self.freeze_part("").and_then(|()| self.thaw())
+    }
+
+    /// Undoes `freeze_guest`, if it is in effect.
+    pub(super) fn thaw_guest(&self) -> Result<()> {
+        match read(self.file("", "freezer.self_freezing", "cgroup.freeze"))?.trim() {
+            "0" => Ok(()),
+            _ => self.switch(WORK, true).and_then(|()| self.switch("", false)),
+        }
     }
 
     pub(super) fn usage(&self) -> Result<Usage> {
@@ -238,6 +309,7 @@ impl Cgroup {
             cpu_time,
             memory_bytes: field(&memory, self.pick("rss", "anon"))? + shared,
             cache_bytes: field(&memory, self.pick("cache", "file"))?.saturating_sub(shared),
+            network_bytes: 0,
         })
     }
 
@@ -248,7 +320,7 @@ impl Cgroup {
 
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.
     pub(super) fn guest(&self) -> Option<Pid> {
-        self.processes(GUEST).into_iter().find(|pid| {
+        [GUEST, WORK].into_iter().flat_map(|part| self.processes(part)).find(|pid| {
             let status = read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
             // One that is ending has given up its memory, but waits for a workload that may be frozen.
             status.contains("\nVmSize:")
@@ -262,10 +334,8 @@ impl Cgroup {
             // It fails only for a process that has ended.
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
-        match self.file(WORK, "freezer.state", "cgroup.freeze").exists() {
-            true => self.thaw(),
-            false => Ok(()),
-        }
+        let exists = |part: &&str| self.file(part, "freezer.state", "cgroup.freeze").exists();
+        ["", WORK].into_iter().filter(exists).try_for_each(|part| self.switch(part, false))
     }
 
     pub(super) fn destroy(&self) -> Result<()> {

@@ -5,9 +5,11 @@ use std::process::{Command, ExitCode, Output, Stdio};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{launch, unpack};
+use super::{criu, launch, unpack};
 
 pub(super) const LAUNCH: &str = "--internal-launch";
+pub(super) const CRIU: &str = "--internal-criu";
+pub(super) const SYSCTLS: &str = "--internal-sysctls";
 pub(super) const UNPACK: &str = "--internal-unpack";
 
 /// Call this first in `main`, before any thread exists. `None` means that this process is no helper.
@@ -17,6 +19,8 @@ pub fn run_if_helper() -> Option<ExitCode> {
     let result = match role.to_str()? {
         LAUNCH => serde_json::from_str(&job).map_err(Into::into).and_then(launch::run),
         UNPACK => serde_json::from_str(&job).map_err(Into::into).and_then(unpack::run),
+        CRIU => serde_json::from_str(&job).map_err(Into::into).and_then(criu::stage::run).map(drop),
+        SYSCTLS => serde_json::from_str(&job).map_err(Into::into).and_then(launch::set_sysctls_of),
         _ => return None,
     };
     Some(result.map_or_else(

@@ -4,7 +4,9 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
@@ -13,30 +15,74 @@ use rustix::net::{
 };
 use rustix::process::{Pid, PidfdFlags, Signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
-use super::cpus::CpuPool;
-use super::{launch, mounts};
+use super::{Shared, launch, mounts};
 use crate::{Instance, Limits, Usage};
+
+const CRIU_MEMORY: u64 = 256 << 20;
+const SETTLE_AFTER: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct Container {
-    name: String,
     pid: Pid,
     pidfd: AsyncFd<OwnedFd>,
     cgroup: Cgroup,
-    cpus: Arc<CpuPool>,
+    shared: Arc<Shared>,
+    /// The limits of a restored container whose guest is still among the workload.
+    unsettled: Mutex<Option<Limits>>,
 }
 
 impl Container {
-    pub(super) fn new(name: String, pid: Pid, cgroup: Cgroup, cpus: Arc<CpuPool>) -> Result<Arc<Self>> {
+    pub(super) fn new(pid: Pid, cgroup: Cgroup, shared: Arc<Shared>) -> Result<Arc<Self>> {
         let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).context("the guest has ended")?;
         // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
         let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) };
-        Ok(Arc::new(Self { name, pid, pidfd: pidfd.map_err(std::io::Error::from)?, cgroup, cpus }))
+        let pidfd = pidfd.map_err(std::io::Error::from)?;
+        Ok(Arc::new(Self { pid, pidfd, cgroup, shared, unsettled: Mutex::default() }))
+    }
+
+    /// During a restore the cgroup also holds CRIU, and the image in the page cache.
+    pub(super) async fn begin_limits(&self, limits: Limits) -> Result<()> {
+        let cpus = self.shared.cpus.assign(self.cgroup.name(), limits.cpus);
+        let roomy = Limits {
+            memory_bytes: 2 * limits.memory_bytes + CRIU_MEMORY,
+            pids: (2 * limits.pids).min(1 << 22),
+            ..limits
+        };
+        self.with_cgroup(move |cgroup| cgroup.set_limits(roomy, &cpus)).await
+    }
+
+    /// Moving a process between cgroups takes milliseconds and holds up every new command, so the first goes
+    /// ahead of it.
+    pub(super) fn settle_soon(self: &Arc<Self>, limits: Limits) {
+        if let Ok(mut unsettled) = self.unsettled.try_lock() {
+            *unsettled = Some(limits);
+        }
+        let this = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(SETTLE_AFTER).await;
+            if let Err(error) = this.settle().await
+                && this.is_alive()
+            {
+                tracing::error!("cannot limit a restored sandbox: {error:#}");
+            }
+        });
+    }
+
+    async fn settle(&self) -> Result<()> {
+        let mut unsettled = self.unsettled.lock().await;
+        if let Some(limits) = *unsettled {
+            let (pid, limit) = (self.pid, self.limiter(limits)?);
+            self.with_cgroup(move |cgroup| cgroup.house_guest(pid).and_then(|()| limit(cgroup))).await?;
+            *unsettled = None;
+        }
+        Ok(())
     }
 
     /// Opens something of the guest's in `/proc`.
@@ -52,7 +98,7 @@ impl Container {
         &self,
         limits: Limits,
     ) -> Result<impl FnOnce(Cgroup) -> Result<()> + Send + 'static> {
-        let (root, cpus) = (self.open("root")?, self.cpus.assign(&self.name, limits.cpus));
+        let (root, cpus) = (self.open("root")?, self.shared.cpus.assign(self.cgroup.name(), limits.cpus));
         Ok(move |cgroup: Cgroup| {
             cgroup.set_limits(limits, &cpus)?;
             mounts::limit_shared_memory(&root, limits.memory_bytes / 2).context("cannot size /dev/shm")
@@ -102,6 +148,7 @@ impl Instance for Container {
     }
 
     async fn freeze(&self) -> Result<()> {
+        self.settle().await?;
         self.with_cgroup(|cgroup| cgroup.freeze()).await
     }
 
@@ -109,12 +156,43 @@ impl Instance for Container {
         self.with_cgroup(|cgroup| cgroup.thaw()).await
     }
 
+    async fn hang_up(&self) -> Result<()> {
+        // The guest drops its last connection for this one, and this one when it brings nothing.
+        let mut socket = tokio::net::UnixStream::from_std(self.dial().context("cannot reach the guest")?)?;
+        socket.shutdown().await?;
+        tokio::time::timeout(PATIENCE, socket.read(&mut [0]))
+            .await
+            .context("the guest does not answer")??;
+        Ok(())
+    }
+
+    async fn dump(&self, image: &Path) -> Result<()> {
+        self.hang_up().await?;
+        let dumped = async {
+            self.with_cgroup(|cgroup| cgroup.freeze_guest()).await?;
+            self.shared.criu.dump(self.pid, &self.cgroup, image).await
+        };
+        let dumped = dumped.await;
+        self.with_cgroup(|cgroup| {
+            cgroup.lock().map(drop).map_err(Into::into).and(cgroup.thaw_guest()).and(cgroup.freeze())
+        })
+        .await
+        .and(dumped)
+    }
+
     async fn set_limits(&self, limits: Limits) -> Result<()> {
+        self.settle().await?;
         self.with_cgroup(self.limiter(limits)?).await
     }
 
     fn usage(&self) -> Result<Usage> {
-        self.cgroup.usage()
+        let links = std::io::read_to_string(std::fs::File::from(self.open("net/dev")?))?;
+        let counters =
+            links.lines().find_map(|line| line.trim_start().strip_prefix("eth0:")).unwrap_or_default();
+        // Eight columns for what was received, then eight for what was sent; the first of each is bytes.
+        let network_bytes =
+            counters.split_whitespace().step_by(8).filter_map(|count| count.parse::<u64>().ok()).sum();
+        Ok(Usage { network_bytes, ..self.cgroup.usage()? })
     }
 
     fn is_alive(&self) -> bool {
@@ -126,12 +204,13 @@ impl Instance for Container {
     }
 
     async fn stop(&self) -> Result<()> {
+        self.unsettled.lock().await.take();
         // It fails only if the guest has ended already.
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.with_cgroup(|cgroup| cgroup.kill()).await?;
         // PID 1 ends last, and the root is unmounted as the last process leaves its namespace.
         self.ended().await;
-        self.cpus.release(&self.name);
+        self.shared.cpus.release(self.cgroup.name());
         self.with_cgroup(|cgroup| cgroup.destroy()).await
     }
 }

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use hibernal_protocol::LISTENER_FD;
 use rustix::fs::Mode;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::Pid;
-use rustix::thread::{CapabilitySet, UnshareFlags};
+use rustix::process::{Pid, PidfdFlags};
+use rustix::thread::{CapabilitySet, ThreadNameSpaceType, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::View;
@@ -24,9 +24,10 @@ use crate::Layers;
 /// The same in every sandbox, so that one can be booted before anybody has asked for it.
 pub const HOSTNAME: &str = "sandbox";
 
-/// Docker's default set.
-const CAPABILITIES: [CapabilitySet; 14] = [
+/// Docker's default set, and BLOCK_SUSPEND, which does nothing here and which the guest keeps to itself.
+const CAPABILITIES: [CapabilitySet; 15] = [
     CapabilitySet::AUDIT_WRITE,
+    CapabilitySet::BLOCK_SUSPEND,
     CapabilitySet::CHOWN,
     CapabilitySet::DAC_OVERRIDE,
     CapabilitySet::FOWNER,
@@ -88,14 +89,15 @@ pub(super) fn run(spec: Spec) -> Result<()> {
 
 fn become_guest(mounts: Mounts, doors: &[[File; 2]], listener_slot: OwnedFd) -> Result<Infallible> {
     rustix::process::setsid()?;
+    // A signal that the server ignores, as under nohup, would stay ignored in every command.
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action needs no handler. Signals that cannot be changed are refused.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     join_cgroups(doors).context("cannot join the cgroups")?;
     mounts.enter().context("cannot set up the root filesystem")?;
-    for (name, value) in SYSCTLS {
-        fs::write(format!("/proc/sys/{name}"), value.to_string())
-            .with_context(|| format!("cannot set {name}"))?;
-    }
-    fs::write("/proc/sys/net/ipv4/ping_group_range", format!("0 {}", user_namespace::ID_COUNT - 1))?;
+    set_sysctls()?;
     mounts::seal_proc().context("cannot protect /proc")?;
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
     let _listener = listen(listener_slot).context("cannot make the guest's socket")?;
@@ -107,6 +109,28 @@ fn become_guest(mounts: Mounts, doors: &[[File; 2]], listener_slot: OwnedFd) -> 
     let error = Command::new(mounts::GUEST).stdin(null()?).stdout(null()?).stderr(null()?).exec();
     writeln!(stderr, "cannot run the guest: {error}")?;
     Err(error.into())
+}
+
+fn set_sysctls() -> Result<()> {
+    for (name, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/{name}"), value.to_string())
+            .with_context(|| format!("cannot set {name}"))?;
+    }
+    fs::write("/proc/sys/net/ipv4/ping_group_range", format!("0 {}", user_namespace::ID_COUNT - 1))?;
+    // Loopback keeps IPv6. On the link, which is made later, its chatter would count as activity.
+    match fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1") {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// A helper for a restored container, whose new namespaces CRIU leaves at their defaults.
+pub(super) fn set_sysctls_of(pid: i32) -> Result<()> {
+    let process =
+        rustix::process::pidfd_open(Pid::from_raw(pid).context("no process")?, PidfdFlags::empty())?;
+    let namespaces = ThreadNameSpaceType::USER | ThreadNameSpaceType::NETWORK;
+    rustix::thread::move_into_thread_name_spaces(process.as_fd(), namespaces)?;
+    set_sysctls()
 }
 
 fn reserve_listener_slot() -> Result<OwnedFd> {

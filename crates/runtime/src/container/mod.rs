@@ -2,10 +2,12 @@
 
 mod cgroup;
 mod cpus;
+mod criu;
 mod helper;
 mod instance;
 mod launch;
 mod mounts;
+mod restore;
 mod seccomp;
 mod unpack;
 mod user_namespace;
@@ -21,15 +23,17 @@ use tokio::task::spawn_blocking;
 
 use self::cgroup::{Cgroup, Hierarchies};
 use self::cpus::CpuPool;
+use self::criu::Criu;
+pub use self::criu::version as check_criu;
 pub use self::helper::run_if_helper;
 use self::instance::Container;
 pub use self::launch::HOSTNAME;
 pub use self::mounts::check_overlayfs;
 pub use self::unpack::{Unpacked, unpack_root};
 pub use self::user_namespace::check_user_namespaces;
-use crate::{Instance, Layers, Limits, Runtime};
+use crate::{Instance, Layers, Limits, Runtime, Wiring};
 
-static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-guest"));
 
 /// Says which cgroup version this machine has, or why neither can be used.
 pub fn check_cgroups() -> Result<&'static str> {
@@ -39,27 +43,48 @@ pub fn check_cgroups() -> Result<&'static str> {
 #[derive(Debug)]
 pub struct Containers {
     hierarchies: Arc<Hierarchies>,
-    cpus: Arc<CpuPool>,
+    shared: Arc<Shared>,
     guest: PathBuf,
+}
+
+/// What every container uses.
+#[derive(Debug)]
+struct Shared {
+    cpus: CpuPool,
+    criu: Criu,
 }
 
 impl Containers {
     /// `owner` tells this server's cgroups from those of others on the machine. Blocks.
-    pub fn open(owner: &str, guests: &Path) -> Result<Self> {
+    pub fn open(owner: &str, guests: &Path, run_directory: &Path, criu: &Path) -> Result<Self> {
         let hierarchies = Hierarchies::find(&format!("hibernal-{owner}"))?;
         hierarchies.prepare().context("cannot set up cgroups")?;
         let cpus = CpuPool::new(hierarchies.cpus()?);
         let guest = install_guest(guests).context("cannot install the guest")?;
-        Ok(Self { hierarchies: Arc::new(hierarchies), cpus: Arc::new(cpus), guest })
+        let criu =
+            Criu::open(criu, &run_directory.join("criu"), guests).context("cannot make a place for CRIU")?;
+        Ok(Self { hierarchies: Arc::new(hierarchies), shared: Arc::new(Shared { cpus, criu }), guest })
     }
 
     /// How many CPUs one sandbox can be given.
     pub fn cpu_count(&self) -> u32 {
-        self.cpus.count()
+        self.shared.cpus.count()
+    }
+
+    async fn or_clean_up(
+        &self,
+        started: Result<Arc<Container>>,
+        cgroup: Cgroup,
+    ) -> Result<Arc<dyn Instance>> {
+        if started.is_err() {
+            self.shared.cpus.release(cgroup.name());
+            spawn_blocking(move || cgroup.destroy()).await??;
+        }
+        Ok(started?)
     }
 }
 
-/// Guests are kept by hash, as running sandboxes go on using the one that they started with.
+/// Guests are kept by hash, as running sandboxes and memory images go on using the one that they started with.
 fn install_guest(directory: &Path) -> Result<PathBuf> {
     let path = directory.join(&blake3::hash(GUEST).to_hex()[..32]);
     if !fs::read(&path).is_ok_and(|installed| installed == GUEST) {
@@ -67,7 +92,9 @@ fn install_guest(directory: &Path) -> Result<PathBuf> {
         fs::create_dir_all(directory)?;
         fs::write(&draft, GUEST)?;
         fs::set_permissions(&draft, fs::Permissions::from_mode(0o555))?;
+        fs::File::open(&draft)?.sync_all()?;
         fs::rename(draft, &path)?;
+        fs::File::open(directory)?.sync_all()?;
     }
     Ok(path)
 }
@@ -82,35 +109,47 @@ impl Runtime for Containers {
             cgroups: cgroup.views(),
             owner: user_namespace::owner_for(name),
         };
-        let (name, cpus, leftover) = (name.to_owned(), self.cpus.clone(), cgroup.clone());
+        let (shared, leftover) = (self.shared.clone(), cgroup.clone());
         let booted = spawn_blocking(move || {
             cgroup.create().context("cannot make the sandbox's cgroups")?;
             let pid = launch::launch(&spec)?;
             cgroup.finish().context("cannot set up the sandbox's cgroups")?;
-            let container = Container::new(name, pid, cgroup.clone(), cpus)?;
+            let container = Container::new(pid, cgroup.clone(), shared)?;
             container.limiter(limits)?(cgroup)?;
-            anyhow::Ok(container)
+            Ok(container)
         });
-        match booted.await? {
-            Ok(container) => Ok(container),
-            Err(error) => {
-                spawn_blocking(move || leftover.destroy()).await??;
-                Err(error)
-            }
-        }
+        self.or_clean_up(booted.await?, leftover).await
+    }
+
+    async fn restore(
+        &self,
+        name: &str,
+        layers: Layers,
+        limits: Limits,
+        image: &Path,
+        wiring: Wiring<'_>,
+    ) -> Result<Arc<dyn Instance>> {
+        let cgroup = Cgroup::new(&self.hierarchies, name);
+        self.or_clean_up(self.revive(&cgroup, layers, limits, image, wiring).await, cgroup).await
+    }
+
+    async fn check_hibernation(&self) -> Result<String> {
+        self.probe().await
     }
 
     async fn adopt(&self) -> Result<Vec<(String, Arc<dyn Instance>)>> {
-        let (hierarchies, cpus) = (self.hierarchies.clone(), self.cpus.clone());
+        let (hierarchies, shared) = (self.hierarchies.clone(), self.shared.clone());
         spawn_blocking(move || {
             let mut alive: Vec<(_, Arc<dyn Instance>)> = Vec::new();
             for name in hierarchies.children()? {
                 let cgroup = Cgroup::new(&hierarchies, &name);
-                match cgroup
-                    .guest()
-                    .map(|pid| Container::new(name.clone(), pid, cgroup.clone(), cpus.clone()))
-                {
-                    Some(container) => alive.push((name, container?)),
+                // An earlier server's CRIU may still be at work. Where there is no lock, there is no guest.
+                drop(cgroup.lock());
+                match cgroup.guest() {
+                    Some(pid) => {
+                        cgroup.house_guest(pid).and_then(|()| cgroup.thaw_guest())?;
+                        alive.push((name, Container::new(pid, cgroup, shared.clone())?));
+                    }
                     None => cgroup.destroy()?,
                 }
             }
@@ -120,7 +159,7 @@ impl Runtime for Containers {
     }
 
     async fn release(&self) -> Result<()> {
-        let hierarchies = self.hierarchies.clone();
-        spawn_blocking(move || hierarchies.remove()).await?
+        let (hierarchies, shared) = (self.hierarchies.clone(), self.shared.clone());
+        spawn_blocking(move || hierarchies.remove().and(shared.criu.release())).await?
     }
 }

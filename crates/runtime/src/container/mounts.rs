@@ -6,7 +6,7 @@
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -17,12 +17,14 @@ use rustix::mount::{
 };
 
 use super::launch::Spec;
+use crate::Layers;
 
 pub(super) const GUEST: &str = "/dev/.hibernal/guest";
 const BOOT_ID: &str = "/dev/.hibernal/boot_id";
 const SHM: &str = "/dev/shm";
 const CGROUPS: &str = "/sys/fs/cgroup";
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+pub(super) const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/stdin", "/proc/self/fd/0"),
@@ -45,23 +47,9 @@ pub(super) struct Mounts {
 impl Mounts {
     /// Runs as the host's root.
     pub(super) fn prepare(spec: &Spec) -> Result<Self> {
-        let escape = |path: &Path| path.to_string_lossy().replace('\\', "\\\\");
-        let options = [
-            ("lowerdir+", &*spec.layers.lower.to_string_lossy()),
-            ("upperdir", &escape(&spec.layers.upper)),
-            ("workdir", &escape(&spec.layers.work)),
-            // With an index, a snapshot of the upper directory would silently split hard links.
-            ("index", "off"),
-            // Either of these would tie the upper directory to the inodes of this one pool.
-            ("metacopy", "off"),
-            ("xino", "off"),
-            // Without it, a directory of the template could not be renamed.
-            ("redirect_dir", "on"),
-        ];
-        let attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME;
         let cgroups = spec.cgroups.iter().map(|view| Ok((view.mount_point.clone(), bind(&view.directory)?)));
         Ok(Self {
-            root: filesystem("overlay", &options, attributes)?,
+            root: overlay(&spec.layers)?,
             devices: DEVICES.into_iter().map(bind).collect::<Result<_>>()?,
             guest: bind(&spec.guest)?,
             cgroups: cgroups.collect::<Result<_>>()?,
@@ -137,10 +125,39 @@ pub(super) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
     let used = (space.f_blocks - space.f_bfree) * space.f_frsize;
     let context = mount::fspick(&shm, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "size", bytes.max(used).to_string())?;
+    // Empty files take memory too.
+    let files = (bytes / 4096).max(space.f_files - space.f_ffree);
+    mount::fsconfig_set_string(&context, "nr_inodes", files.to_string())?;
     Ok(mount::fsconfig_reconfigure(&context)?)
 }
 
-fn filesystem(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> Result<OwnedFd> {
+pub(super) fn overlay(layers: &Layers) -> Result<OwnedFd> {
+    let escape = |path: &Path| path.to_string_lossy().replace('\\', "\\\\");
+    let options = [
+        ("lowerdir+", &*layers.lower.to_string_lossy()),
+        ("upperdir", &escape(&layers.upper)),
+        ("workdir", &escape(&layers.work)),
+        // With an index, a snapshot of the upper directory would silently split hard links.
+        ("index", "off"),
+        // Either of these would tie the upper directory to the inodes of this one pool.
+        ("metacopy", "off"),
+        ("xino", "off"),
+        // Without it, a directory of the template could not be renamed.
+        ("redirect_dir", "on"),
+    ];
+    let attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME;
+    filesystem("overlay", &options, attributes)
+}
+
+pub(super) fn is_mount_point(path: &Path) -> Result<bool> {
+    Ok(path.metadata()?.dev() != path.join("..").metadata()?.dev())
+}
+
+pub(super) fn filesystem(
+    kind: &str,
+    options: &[(&str, &str)],
+    attributes: MountAttrFlags,
+) -> Result<OwnedFd> {
     let create = || {
         let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
         for &(name, value) in [("source", kind)].iter().chain(options) {
@@ -152,13 +169,13 @@ fn filesystem(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) 
     create().with_context(|| format!("cannot mount {kind}"))
 }
 
-fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
+pub(super) fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     mount::open_tree(CWD, source.as_ref(), flags)
         .with_context(|| format!("cannot bind {}", source.as_ref().display()))
 }
 
-fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
+pub(super) fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
     mount::move_mount(source, "", CWD, target.as_ref(), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
         .with_context(|| format!("cannot mount on {}", target.as_ref().display()))
 }
@@ -168,7 +185,7 @@ fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
     Ok(mount::mount_remount(target.as_ref(), flags, "")?)
 }
 
-fn make_private() -> Result<()> {
+pub(super) fn make_private() -> Result<()> {
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 

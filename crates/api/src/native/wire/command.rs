@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use hibernal_engine::Output;
 use hibernal_engine::model::{self, Outcome};
 use hibernal_engine::protocol::frame::Stream;
 use hibernal_engine::protocol::{self, ExitStatus, TerminalSize};
+use hibernal_engine::{Output, ServiceStatus};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -64,6 +64,8 @@ pub struct Command {
     /// Cut short beyond 4 KiB.
     pub argv: Vec<String>,
     pub user: String,
+    /// The service of which this is a run.
+    pub service: Option<String>,
     pub started_at: Timestamp,
     /// Null while the command runs.
     pub exit: Option<Exit>,
@@ -77,8 +79,8 @@ impl From<model::Command> for Command {
                 Exit { code: None, signal: None, reason: "interrupted".into(), at }
             }
         });
-        let model::Command { id, pid, argv, user, started_at, .. } = command;
-        Self { id: id.to_string(), pid, argv, user, started_at, exit }
+        let model::Command { id, pid, argv, user, service, started_at, .. } = command;
+        Self { id: id.to_string(), pid, argv, user, service, started_at, exit }
     }
 }
 
@@ -157,5 +159,30 @@ impl From<Output> for CommandLine {
             Output::Lost { offset, length } => Self::Lost { offset, length },
             Output::Exited(exit) => Self::Exited(exit.into()),
         }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewService {
+    /// It should stay in the foreground. Once it exits with 0, it is not started again until the next boot.
+    pub argv: Vec<String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Service {
+    pub name: String,
+    pub argv: Vec<String>,
+    pub cwd: Option<String>,
+    pub user: Option<String>,
+    /// The newest run. Its output is the service's log.
+    pub run: Option<Command>,
+}
+
+impl From<ServiceStatus> for Service {
+    fn from(ServiceStatus { name, service, run }: ServiceStatus) -> Self {
+        Self { name, argv: service.argv, cwd: service.cwd, user: service.user, run: run.map(Command::from) }
     }
 }

@@ -3,6 +3,7 @@
 mod command;
 mod file;
 mod sandbox;
+mod snapshot;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use utoipa::ToSchema;
 pub use self::command::*;
 pub use self::file::*;
 pub use self::sandbox::*;
+pub use self::snapshot::*;
 use crate::refusal::Refusal;
 
 /// The name by which a plain enum's value goes on the wire.
@@ -39,6 +41,12 @@ impl TryFrom<f64> for Seconds {
     }
 }
 
+impl From<Seconds> for Duration {
+    fn from(Seconds(duration): Seconds) -> Self {
+        duration
+    }
+}
+
 impl From<Seconds> for f64 {
     fn from(Seconds(duration): Seconds) -> Self {
         duration.as_secs_f64()
@@ -53,7 +61,7 @@ pub struct Problem {
     /// What failed and what to do, for people.
     pub detail: String,
     /// For programs: `invalid`, `unauthorized`, `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
-    /// `asleep`, `interrupted`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`, `unavailable` or
+    /// `asleep`, `interrupted`, `cannot_dump`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`, `unavailable` or
     /// `internal`.
     pub code: String,
 }
@@ -68,6 +76,7 @@ impl Problem {
             (Some(ErrorKind::Conflict), _) => "conflict",
             (Some(ErrorKind::Asleep), _) => Self::ASLEEP,
             (Some(ErrorKind::Interrupted), _) => "interrupted",
+            (Some(ErrorKind::CannotDump), _) => "cannot_dump",
             (Some(ErrorKind::UnknownUser), _) => "unknown_user",
             (Some(ErrorKind::DiskFull), _) => "disk_full",
             (Some(ErrorKind::Exhausted), _) => "limit_reached",
@@ -113,6 +122,10 @@ pub struct ServerStatus {
     pub sandboxes: BTreeMap<String, i64>,
     /// How many booted sandboxes wait for a create.
     pub spares: usize,
+    /// Whether a real dump and restore has worked here.
+    pub can_hibernate: bool,
+    /// With what, or why not.
+    pub hibernation: String,
 }
 
 impl ServerStatus {
@@ -129,6 +142,8 @@ impl ServerStatus {
             pool_free_bytes: status.pool_free,
             sandboxes: status.sandboxes.into_iter().collect(),
             spares: status.spares,
+            can_hibernate: status.hibernation.is_ok(),
+            hibernation: status.hibernation.unwrap_or_else(|error| error.message),
         }
     }
 }

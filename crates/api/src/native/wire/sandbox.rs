@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hibernal_engine::WantedResources;
 use hibernal_engine::model::{
     self, DeadlineAction, Depth, EventKind, PublicPorts, Reason, Size, State, Wake,
 };
+use hibernal_engine::{Cause, WantedResources};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -15,7 +15,7 @@ use super::Seconds;
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewSandbox {
-    /// `base` if absent.
+    /// A template or a snapshot; `base` if absent.
     pub template: Option<String>,
     /// Unique in the team, and usable wherever the id is.
     pub name: Option<String>,
@@ -31,6 +31,14 @@ pub struct NewSandbox {
     pub wake_on_access: Option<bool>,
     /// Makes the sandbox ephemeral: it is purged after this long, whatever its state, or as soon as it is removed.
     pub lifetime_seconds: Option<Seconds>,
+    /// Pauses the sandbox after this long without activity; 0 for never. One that wakes on access gets the
+    /// server's default.
+    pub idle_seconds: Option<Seconds>,
+    /// Removes the sandbox once it has slept this long.
+    pub retention_seconds: Option<Seconds>,
+    /// Removes the sandbox this long after it was made.
+    pub max_age_seconds: Option<Seconds>,
+    pub worker: Option<Worker>,
     /// False cuts the sandbox off from the internet, DNS included.
     pub outbound: Option<bool>,
     /// The ports that answer without a credential.
@@ -38,6 +46,48 @@ pub struct NewSandbox {
     pub metadata: BTreeMap<String, String>,
     /// Variables for every command. They are stored encrypted and never shown.
     pub env: BTreeMap<String, String>,
+}
+
+/// Makes a sandbox ephemeral, for an hour unless it is given a lifetime, and ends it with its parent.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Worker {
+    pub parent: String,
+    /// Gives it the parent's variables. Without this it gets no memory either, since that may hold them.
+    #[serde(default)]
+    pub inherit_secrets: bool,
+}
+
+impl From<Worker> for hibernal_engine::Worker {
+    fn from(Worker { parent, inherit_secrets }: Worker) -> Self {
+        Self { parent, inherit_secrets }
+    }
+}
+
+/// What is absent stays as it is, and 0 turns a limit off.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub idle_seconds: Option<Seconds>,
+    pub retention_seconds: Option<Seconds>,
+    pub max_age_seconds: Option<Seconds>,
+    pub wake_on_access: Option<bool>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Hold {
+    /// From now, in place of any earlier hold. 0 ends it.
+    pub seconds: Seconds,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Awake {
+    /// What is going on, or else what happened last: `command`, `request`, `network`, `cpu`, `hold` or `woke`.
+    #[schema(value_type = String)]
+    pub because: Cause,
+    /// When it goes to sleep if nothing more happens. Null during a command or a request, or if it never does.
+    pub until: Option<Timestamp>,
 }
 
 /// What happens at the deadline. The default is `pause`.
@@ -65,10 +115,11 @@ impl From<OnDeadline> for DeadlineAction {
 pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
-    /// `running`, `frozen`, `stopped`, `removed` or `purged`.
+    /// `running`, `frozen`, `hibernated`, `stopped`, `removed` or `purged`.
     pub state: String,
     /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
-    /// `lifetime_ended`, `retention_ended`, `pool_full`, `host_rebooted`, `guest_died` or `reverted`.
+    /// `idle`, `frozen_long`, `memory_pressure`, `restore_failed`, `lifetime_ended`, `max_age`, `parent_ended`,
+    /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died` or `reverted`.
     #[schema(value_type = String)]
     pub reason: Reason,
     pub template: String,
@@ -87,6 +138,18 @@ pub struct Sandbox {
     pub deadline: Option<Timestamp>,
     pub on_deadline: OnDeadline,
     pub wake_on_access: bool,
+    pub idle_seconds: Option<Seconds>,
+    pub retention_seconds: Option<Seconds>,
+    pub max_age_seconds: Option<Seconds>,
+    /// Why a running sandbox is awake. Only where one sandbox is asked for.
+    pub awake: Option<Awake>,
+    /// Set while the sandbox is hibernated.
+    #[schema(value_type = Option<u64>)]
+    pub memory_image_bytes: Option<Size>,
+    /// Why a frozen sandbox could not be hibernated.
+    pub dump_failure: Option<String>,
+    /// Set for a worker.
+    pub parent: Option<String>,
     /// When an ephemeral sandbox will be purged.
     pub expires_at: Option<Timestamp>,
     /// Until when a removed sandbox can be brought back.
@@ -113,6 +176,7 @@ pub struct Recovery {
     pub at: Timestamp,
     #[schema(value_type = String)]
     pub reason: Reason,
+    pub detail: Option<String>,
 }
 
 impl From<&model::Sandbox> for Sandbox {
@@ -137,6 +201,13 @@ impl From<&model::Sandbox> for Sandbox {
                 DeadlineAction::Remove => OnDeadline::Remove,
             },
             wake_on_access: record.wake != Wake::Never,
+            idle_seconds: record.limits.idle.map(Seconds),
+            retention_seconds: record.limits.retention.map(Seconds),
+            max_age_seconds: record.limits.max_age.map(Seconds),
+            awake: None,
+            memory_image_bytes: record.memory.as_ref().map(|image| image.size),
+            dump_failure: record.dump_failure.clone(),
+            parent: record.parent.as_ref().map(ToString::to_string),
             expires_at: record.expires_at,
             purge_at: if let State::Removed { purge_at } = record.state { Some(purge_at) } else { None },
             outbound: record.network.outbound,
@@ -148,7 +219,11 @@ impl From<&model::Sandbox> for Sandbox {
             boots: record.boots,
             saved_at: None,
             save_lag_seconds: None,
-            recovery: record.recovery.map(|recovery| Recovery { at: recovery.at, reason: recovery.reason }),
+            recovery: record.recovery.clone().map(|model::Recovery { at, reason, detail }| Recovery {
+                at,
+                reason,
+                detail,
+            }),
             created_at: record.created_at,
             changed_at: record.changed_at,
         }
@@ -165,7 +240,7 @@ pub struct SandboxPage {
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pause {
-    /// `frozen` (the default) keeps the processes, and `stopped` only the files.
+    /// `frozen` (the default) keeps the processes in RAM and `hibernated` on disk; `stopped` keeps only the files.
     #[schema(value_type = Option<String>)]
     pub to: Option<Depth>,
 }
@@ -216,11 +291,13 @@ pub struct Event {
     /// Counts the sandbox's events from 1.
     pub sequence: u32,
     pub at: Timestamp,
-    /// `created`, `frozen`, `thawed`, `stopped`, `booted`, `resized`, `removed`, `undeleted` or `purged`.
+    /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `resized`,
+    /// `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
     #[schema(value_type = String)]
     pub kind: EventKind,
     #[schema(value_type = String)]
     pub reason: Reason,
+    pub detail: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

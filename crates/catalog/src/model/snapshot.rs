@@ -1,0 +1,45 @@
+//! The records of snapshots and memory images.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{NodeId, Resources, SandboxId, Services, Size, SnapshotId, SubvolumeId, TeamId};
+
+/// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryImage {
+    pub id: SubvolumeId,
+    pub size: Size,
+    pub fingerprint: String,
+    /// The host's boot id, from when a restore began. If the host has rebooted since, the processes may have
+    /// run and changed the disk, although the record of that was lost.
+    pub opened_in: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub id: SnapshotId,
+    pub team: TeamId,
+    pub node: NodeId,
+    pub name: Option<String>,
+    /// It may be long gone.
+    pub sandbox: SandboxId,
+    /// Made by a rollback, of the state that it replaced.
+    pub is_undo: bool,
+    pub template: SubvolumeId,
+    pub template_name: String,
+    pub disk: SubvolumeId,
+    pub memory: Option<MemoryImage>,
+    pub resources: Resources,
+    pub services: Services,
+    /// Sealed for `sandbox`.
+    pub sealed_env: String,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Snapshot {
+    pub fn subvolumes(&self) -> impl Iterator<Item = SubvolumeId> + use<> {
+        [self.disk].into_iter().chain(self.memory.as_ref().map(|image| image.id))
+    }
+}

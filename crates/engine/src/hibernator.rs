@@ -1,0 +1,66 @@
+//! Moves frozen sandboxes to disk in the background, one at a time and the longest asleep first.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::model::{Reason, Size, State};
+use crate::{Engine, Error, ErrorKind, Result, Sandbox};
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+impl Engine {
+    /// Says what dumps memory here, as found by a real dump and restore, or why nothing can.
+    pub async fn hibernation(self: &Arc<Self>) -> Result<String> {
+        let engine = self.clone();
+        let check = async move {
+            let probe =
+                async || engine.runtime.check_hibernation().await.map_err(|error| format!("{error:#}"));
+            engine.hibernation.get_or_init(probe).await.clone()
+        };
+        // In a task of its own, since a probe that is dropped half way would leave a container behind.
+        let found = self.tasks.spawn(check).await.map_err(anyhow::Error::from)?;
+        found.map_err(|problem| Error::new(ErrorKind::CannotDump, problem))
+    }
+
+    async fn is_short_of_memory(&self) -> bool {
+        let table = tokio::fs::read_to_string("/proc/meminfo").await.unwrap_or_default();
+        let kibibytes =
+            table.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next());
+        let reserve = self.settings.memory_reserve.unwrap_or(Size(self.host.memory.0 / 10));
+        kibibytes.and_then(|count| count.parse::<u64>().ok()).is_some_and(|count| count << 10 < reserve.0)
+    }
+
+    /// False if none was due.
+    async fn hibernate_oldest(self: &Arc<Self>) -> bool {
+        let frozen = self.registry.cells().into_iter().filter(|cell| {
+            let record = cell.record();
+            record.state == State::Frozen && record.dump_failure.is_none()
+        });
+        let Some(oldest) = frozen.min_by_key(|cell| cell.record().changed_at) else { return false };
+        let since = oldest.record().changed_at;
+        let reason = match Timestamp::now().duration_since(since).try_into().unwrap_or(Duration::ZERO) {
+            age if age >= self.settings.hibernate_after => Reason::FrozenLong,
+            _ if self.is_short_of_memory().await => Reason::MemoryPressure,
+            _ => return false,
+        };
+        let sandbox = Sandbox::new(self, oldest);
+        let result = sandbox.hibernate_unless_wanted(since, reason).await;
+        if let Err(error) = &result
+            && !self.stopping.is_cancelled()
+        {
+            tracing::warn!(sandbox = %sandbox.id(), "{error}");
+        }
+        result.is_ok()
+    }
+}
+
+pub(crate) async fn run(engine: Arc<Engine>) {
+    if let Err(error) = engine.hibernation().await {
+        tracing::warn!("paused sandboxes will stay in RAM: {error}");
+    }
+    while engine.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
+        while engine.hibernate_oldest().await {}
+    }
+}

@@ -1,0 +1,238 @@
+//! Snapshots and forks. Both copy the disk, and perhaps the memory, at one instant.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use hibernal_catalog::Change;
+use hibernal_disk::Kind;
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use super::Sandbox;
+use super::turn::Turn;
+use crate::admission::{self, require};
+use crate::model::{Event, EventKind, MemoryImage, Reason, Snapshot, SnapshotId, State};
+use crate::snapshots::Seed;
+use crate::subvolumes::Scratch;
+use crate::{Caller, Error, ErrorKind, NewSandbox, Result, WantedResources, Worker, crash};
+
+const MAX_FORKS: u32 = 100;
+/// With more than this still to be written out, that is done before the workload is held still.
+const LITTLE_UNWRITTEN: u64 = 4 << 20;
+
+#[derive(Debug, Clone, Default)]
+pub struct NewSnapshot {
+    pub name: Option<String>,
+    /// Whether a snapshot that has the name already gives way.
+    pub replace: bool,
+    /// A stopped sandbox has none to keep.
+    pub memory: bool,
+    pub expires_after: Option<Duration>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Fork {
+    pub count: u32,
+    /// By default memory is kept, except for a worker that inherits no secrets.
+    pub memory: Option<bool>,
+    /// By default, what the source was first given.
+    pub timeout: Option<Duration>,
+    /// By default, what is left of the source's.
+    pub lifetime: Option<Duration>,
+    pub worker: Option<Worker>,
+}
+
+impl Sandbox {
+    /// The sandbox stays in the state that it is in.
+    pub async fn snapshot(&self, new: NewSnapshot) -> Result<Snapshot> {
+        new.name.as_deref().map(admission::check_snapshot_name).transpose()?;
+        new.expires_after.map(admission::check_span).transpose()?;
+        self.transition(move |turn| async move {
+            let replaced = turn.make_way_for(&new).await?;
+            turn.held_still(turn.keep_snapshot(new, false, &replaced)).await
+        })
+        .await
+    }
+
+    /// The memory is dumped once, however many forks there are. Each starts or fails by itself.
+    pub async fn fork(&self, fork: Fork) -> Result<Vec<Result<Sandbox>>> {
+        require((1..=MAX_FORKS).contains(&fork.count), || format!("count must be from 1 to {MAX_FORKS}"))?;
+        let source = self.clone();
+        self.engine.finish(async move { source.make_forks(fork).await }).await
+    }
+
+    fn request_like_this(&self, fork: &Fork) -> Result<NewSandbox> {
+        let record = self.present_record()?;
+        let left = |at: Timestamp| at.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO);
+        let new = NewSandbox {
+            template: record.template_name.clone(),
+            name: None,
+            resources: WantedResources::default(),
+            timeout: fork.timeout.or(record.deadline.map(|deadline| deadline.timeout)),
+            on_deadline: record.on_deadline,
+            wake: record.wake,
+            lifetime: fork.lifetime.or(record.expires_at.map(left)),
+            limits: record.limits,
+            // A fork of a worker is a worker too.
+            worker: fork.worker.clone().or_else(|| {
+                record
+                    .parent
+                    .as_ref()
+                    .map(|parent| Worker { parent: parent.to_string(), inherit_secrets: false })
+            }),
+            network: record.network.clone(),
+            metadata: record.metadata.clone(),
+            env: if fork.worker.is_none() { self.given_env()? } else { Default::default() },
+        };
+        new.check().map(|()| new)
+    }
+
+    async fn make_forks(&self, fork: Fork) -> Result<Vec<Result<Sandbox>>> {
+        let (engine, new) = (&self.engine, self.request_like_this(&fork)?);
+        let may_keep_memory = fork.worker.is_none() || new.may_inherit();
+        require(may_keep_memory || fork.memory != Some(true), || {
+            "memory may hold secrets, so a worker gets it only if it inherits them".into()
+        })?;
+        let turn = self.turn().await;
+        let record = turn.present_record()?;
+        let seed = Seed {
+            disk: record.disk,
+            services: record.services.clone(),
+            env: self.given_env()?,
+            origin: Some(format!("sandbox {}", record.id)),
+            ..engine.seed_of_template(record.template, record.template_name.clone())
+        };
+        let order = engine.order(Caller { team: record.team.clone() }, seed, new).await?;
+        engine.require_room().await?;
+        let capture = async {
+            let image = match (fork.memory.unwrap_or(may_keep_memory), &record.memory, turn.cell.live()) {
+                (true, Some(image), _) => {
+                    let (scratch, copy) = engine.copy_image(image).await?;
+                    Some((scratch, engine.open_image(&copy).await))
+                }
+                (true, None, Some(live)) => {
+                    let dumped =
+                        turn.dump(&live, &CancellationToken::new()).await.map_err(suggest_files_only)?;
+                    Some((dumped.0, Ok(dumped.1)))
+                }
+                _ => None,
+            };
+            Ok((engine.copy(record.disk, Kind::Disk).await?, image))
+        };
+        let (first, image) = turn.held_still(capture).await?;
+        drop(turn);
+
+        // Copies that are made together share one transaction of the pool.
+        let mut disks =
+            futures_util::future::join_all((1..fork.count).map(|_| engine.copy(first.id, Kind::Disk))).await;
+        disks.push(Ok(first));
+        let directory = image.as_ref().map(|(_, directory)| directory.clone());
+        let start = |disk: Result<Scratch>| {
+            let (order, directory, resources) = (order.clone(), directory.clone(), record.resources);
+            async move {
+                let unclaimed = engine.start_on(disk?, order.shape(), resources, directory).await?;
+                engine.claim(unclaimed, order, resources).await
+            }
+        };
+        let starts: Vec<_> = disks.into_iter().map(start).collect();
+        Ok(stream::iter(starts).buffered(engine.host.cpus as usize + 1).collect().await)
+    }
+}
+
+fn suggest_files_only(error: Error) -> Error {
+    match error.kind {
+        ErrorKind::CannotDump => {
+            Error { message: format!("ask for the files alone, without memory; {error}"), ..error }
+        }
+        _ => error,
+    }
+}
+
+impl Turn {
+    /// Runs `work` with no process running, since a copy of a live disk is like a power cut.
+    pub(super) async fn held_still<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let record = self.present_record()?;
+        let Some(live) = self.cell.live().filter(|_| record.state == State::Running) else {
+            return work.await;
+        };
+        if self.engine.with_pool(move |pool| pool.unwritten(record.disk.0)).await? > LITTLE_UNWRITTEN {
+            self.engine.copy(self.record().disk, Kind::Snapshot).await?;
+        }
+        live.instance.freeze().await?;
+        let result = work.await;
+        if self.cell.live().is_some() && self.record().state == State::Running {
+            live.instance.thaw().await?;
+            self.wake_for_access().await?;
+        }
+        result
+    }
+
+    /// Returns the snapshot that has to go, if any.
+    async fn make_way_for(&self, new: &NewSnapshot) -> Result<Vec<Snapshot>> {
+        self.engine.require_room().await?;
+        let (Some(name), team) = (&new.name, &self.record().team) else { return Ok(Vec::new()) };
+        let taken =
+            |what| Err(Error::new(ErrorKind::AlreadyExists, format!("a {what} is called {name:?} already")));
+        match (
+            self.engine.catalog.template(team, name).await?,
+            self.engine.catalog.snapshot(team, name).await?,
+        ) {
+            (Some(_), _) => taken("template"),
+            (_, Some(_)) if !new.replace => taken("snapshot"),
+            (_, old) => Ok(old.into_iter().collect()),
+        }
+    }
+
+    async fn copy_memory(&self) -> Result<Option<(Scratch, MemoryImage)>> {
+        Ok(match (&self.record().memory, self.cell.live()) {
+            (Some(image), _) => Some(self.engine.copy_image(image).await?),
+            (None, Some(live)) => {
+                let (scratch, _) =
+                    self.dump(&live, &CancellationToken::new()).await.map_err(suggest_files_only)?;
+                let image = self.seal(&scratch).await?;
+                Some((scratch, image))
+            }
+            (None, None) => None,
+        })
+    }
+
+    /// The sandbox must be held still.
+    pub(super) async fn keep_snapshot(
+        &self,
+        new: NewSnapshot,
+        is_undo: bool,
+        replaced: &[Snapshot],
+    ) -> Result<Snapshot> {
+        let (engine, record) = (&self.engine, self.present_record()?);
+        let (image, memory) = if new.memory { self.copy_memory().await?.unzip() } else { (None, None) };
+        let (disk, now) = (engine.copy(record.disk, Kind::Snapshot).await?, Timestamp::now());
+        let snapshot = Snapshot {
+            id: SnapshotId::random(),
+            team: record.team.clone(),
+            node: record.node.clone(),
+            name: new.name,
+            sandbox: record.id.clone(),
+            is_undo,
+            template: record.template,
+            template_name: record.template_name.clone(),
+            disk: disk.id,
+            memory,
+            resources: record.resources,
+            services: record.services.clone(),
+            sealed_env: record.sealed_env.clone(),
+            created_at: now,
+            expires_at: new.expires_after.map(|span| now + span),
+        };
+        let event = Event::now(EventKind::Snapshotted, Reason::Requested).about(&snapshot.id);
+        let mut changes = vec![
+            Change::AddSnapshot(snapshot.clone().into()),
+            Change::AddEvent { sandbox: self.id(), event },
+        ];
+        changes.extend(snapshot.subvolumes().map(|id| Change::UnmarkDisposable(record.node.clone(), id)));
+        engine.replace_snapshots(replaced, changes).await?;
+        image.into_iter().chain([disk]).for_each(|scratch| _ = scratch.keep());
+        crash::point("snapshot.recorded");
+        engine.schedule.notice(snapshot.expires_at);
+        Ok(snapshot)
+    }
+}

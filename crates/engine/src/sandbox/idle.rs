@@ -1,0 +1,93 @@
+//! Sleeping when idle, and the other limits on a sandbox's time.
+
+use std::time::Duration;
+
+use hibernal_protocol::{Activity, Request};
+use jiff::Timestamp;
+
+use super::Sandbox;
+use crate::Result;
+use crate::activity::{self, Awake, Cause};
+use crate::admission::{check_limits, from_now};
+use crate::model::{Depth, Reason, State, TimeLimits, Wake};
+
+/// A guest that takes longer to say what runs is asked again later.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Sandbox {
+    /// `None` unless the sandbox runs. Asking is no activity.
+    pub async fn awake(&self) -> Option<Awake> {
+        let guest = self.connected_guest()?;
+        let inside: Activity =
+            tokio::time::timeout(PATIENCE, guest.call(&Request::Activity)).await.ok()?.ok()?;
+        let (ledger, record, now) = (&self.cell.activity, self.record(), Timestamp::now());
+        let time = |millis: Option<i64>| Timestamp::from_millisecond(millis?).ok();
+        if inside.running_commands > 0 {
+            ledger.note(now, Cause::Command);
+            return Some(Awake { cause: Cause::Command, until: None });
+        }
+        if let Some(exit) = time(inside.last_exit_ms) {
+            ledger.note(exit.min(now), Cause::Command);
+        }
+        let Some((at, cause)) = ledger.last() else {
+            return Some(Awake { cause: Cause::Request, until: None });
+        };
+        let until = record.limits.idle.map(|idle| at + idle);
+        Some(match record.held_until.max(time(inside.held_until_ms)).filter(|held| *held > now) {
+            Some(held) => Awake { cause: Cause::Hold, until: until.map(|until| until.max(held)) },
+            None => Awake { cause, until },
+        })
+    }
+
+    pub(crate) async fn sleep_if_idle(&self) -> Result<()> {
+        let is_over = |awake: Option<Awake>| {
+            awake.and_then(|awake| awake.until).is_some_and(|at| at <= Timestamp::now())
+        };
+        if !is_over(self.awake().await) {
+            return Ok(());
+        }
+        self.transition(move |turn| async move {
+            activity::sample(&turn.cell, Duration::ZERO);
+            let (Some(idle), Some(live)) = (turn.record().limits.idle, turn.cell.live()) else {
+                return Ok(());
+            };
+            // A request that begins from here on finds no guest, waits for this turn, and wakes the sandbox.
+            if is_over(turn.awake().await) && turn.cell.activity.if_quiet_for(idle, || turn.disconnect(&live))
+            {
+                turn.sleep(Depth::Frozen, Reason::Idle).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Keeps idleness from putting the sandbox to sleep for this long. It wakes nothing, and zero ends a hold.
+    pub async fn hold(&self, duration: Duration) -> Result<()> {
+        self.transition(move |turn| async move {
+            let mut record = turn.draft()?;
+            record.held_until = Some(from_now(duration)?).filter(|_| !duration.is_zero());
+            turn.save(record, Vec::new()).await
+        })
+        .await
+    }
+
+    pub async fn change_limits(
+        &self,
+        wake: Option<Wake>,
+        change: impl FnOnce(&mut TimeLimits) + Send + 'static,
+    ) -> Result<()> {
+        self.transition(move |turn| async move {
+            let mut record = turn.draft()?;
+            change(&mut record.limits);
+            check_limits(record.limits)?;
+            record.limits.idle.take_if(|idle| idle.is_zero());
+            record.wake = wake.unwrap_or(record.wake);
+            if record.state == State::Running && turn.record().limits.idle.is_none() {
+                // Traffic and CPU use were not being watched until now.
+                turn.cell.activity.restart();
+            }
+            turn.save(record, Vec::new()).await
+        })
+        .await
+    }
+}

@@ -1,0 +1,158 @@
+//! Going to sleep. The new state is recorded before the kernel is touched, so a restarted server completes it.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use super::Sandbox;
+use super::turn::Turn;
+use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, Size, State};
+use crate::registry::Live;
+use crate::subvolumes::Scratch;
+use crate::{Error, ErrorKind, Result, crash};
+
+impl Sandbox {
+    /// Returns once that depth is reached. False if the sandbox already slept at least that deeply.
+    pub async fn pause(&self, depth: Depth) -> Result<bool> {
+        // Waiting for a dump in the background would make this depend on the size of memory.
+        if depth == Depth::Frozen && self.record().state == State::Frozen && self.cell.is_dumping() {
+            return Ok(false);
+        }
+        if depth == Depth::Stopped {
+            self.cell.cancel_dump();
+        }
+        self.transition(move |turn| async move { turn.sleep(depth, Reason::Requested).await }).await
+    }
+
+    /// For a sandbox that has been frozen since `since`. Whoever needs it meanwhile cancels the dump.
+    pub(crate) async fn hibernate_unless_wanted(&self, since: Timestamp, reason: Reason) -> Result<()> {
+        let cancelled = self.engine.stopping.child_token();
+        self.cell.set_dump(Some(cancelled.clone()));
+        let result = self.transition(move |turn| async move {
+            match (turn.record().state, turn.record().changed_at == since) {
+                (State::Frozen, true) => turn
+                    .hibernate(reason, &cancelled)
+                    .await
+                    .or_else(|error| if cancelled.is_cancelled() { Ok(()) } else { Err(error) }),
+                _ => Ok(()),
+            }
+        });
+        let result = result.await;
+        self.cell.set_dump(None);
+        result
+    }
+}
+
+impl Turn {
+    pub(super) async fn sleep(&self, depth: Depth, reason: Reason) -> Result<bool> {
+        let record = self.draft()?;
+        match (record.state, depth) {
+            (State::Running, Depth::Frozen) => self.freeze(record, reason).await?,
+            (State::Running | State::Frozen, Depth::Hibernated) => {
+                if record.state == State::Running {
+                    self.freeze(record, reason).await?;
+                }
+                self.hibernate(reason, &CancellationToken::new()).await?;
+            }
+            (State::Running | State::Frozen | State::Hibernated, Depth::Stopped) => {
+                self.announce(
+                    model::Sandbox { state: State::Stopped, ..record },
+                    Event::now(EventKind::Stopped, reason),
+                )
+                .await?;
+                crash::point("pause.recorded");
+                self.halt().await?;
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    async fn freeze(&self, record: model::Sandbox, reason: Reason) -> Result<()> {
+        let live = self.require_live()?;
+        let frozen = model::Sandbox { state: State::Frozen, ..record.clone() };
+        self.announce(frozen, Event::now(EventKind::Frozen, reason)).await?;
+        crash::point("pause.recorded");
+        if let Err(error) = live.instance.freeze().await {
+            self.announce(record, Event::now(EventKind::Thawed, Reason::Reverted)).await?;
+            return Err(Error::new(ErrorKind::Unavailable, format!("cannot pause the sandbox: {error:#}")));
+        }
+        self.disconnect(&live);
+        Ok(())
+    }
+
+    /// The processes are ended only once their image is durable and recorded.
+    async fn hibernate(&self, reason: Reason, cancelled: &CancellationToken) -> Result<()> {
+        let dumped = async {
+            let (scratch, _) = self.dump(&*self.require_live()?, cancelled).await?;
+            let sealed = cancelled.run_until_cancelled(self.seal(&scratch)).await;
+            sealed.unwrap_or_else(|| Err(abandoned())).map(|image| (scratch, image))
+        };
+        let (scratch, image) = match dumped.await {
+            Ok(dumped) => dumped,
+            Err(error) if cancelled.is_cancelled() => return Err(error),
+            Err(error) => {
+                let record = model::Sandbox { dump_failure: Some(error.message.clone()), ..self.draft()? };
+                self.announce(record, Event::now(EventKind::DumpFailed, reason).about(&error)).await?;
+                return Err(Error { message: format!("the sandbox stays frozen: {error}"), ..error });
+            }
+        };
+        crash::point("hibernate.dumped");
+        let record = model::Sandbox { state: State::Hibernated, memory: Some(image), ..self.draft()? };
+        self.announce(record, Event::now(EventKind::Hibernated, reason)).await?;
+        scratch.keep();
+        crash::point("hibernate.recorded");
+        self.halt().await
+    }
+
+    /// The workload must be frozen, and stays so. Returns the image's subvolume and directory.
+    pub(super) async fn dump(
+        &self,
+        live: &Live,
+        cancelled: &CancellationToken,
+    ) -> Result<(Scratch, PathBuf)> {
+        self.engine.hibernation().await?;
+        self.disconnect(live);
+        let attempt = async || {
+            self.engine.require_room().await?;
+            let scratch = self.engine.reserve().await?;
+            let id = scratch.id;
+            let directory = self.engine.with_pool(move |pool| pool.begin_image(id.0)).await?;
+            let starve = async {
+                cancelled.cancelled().await;
+                drop(self.engine.with_pool(move |pool| pool.starve_image(id.0)).await);
+                std::future::pending().await
+            };
+            let dumped = tokio::select! {
+                dumped = live.instance.dump(&directory) => dumped,
+                never = starve => never,
+            };
+            match dumped.map_err(|error| format!("{error:#}")) {
+                _ if cancelled.is_cancelled() => Err(abandoned()),
+                Err(cause) if cause.contains("quota exceeded") || cause.contains("No space left") => {
+                    Err(Error::new(ErrorKind::DiskFull, "the pool has no room for the sandbox's memory"))
+                }
+                Err(cause) => {
+                    Err(Error::new(ErrorKind::CannotDump, format!("its memory cannot be dumped: {cause}")))
+                }
+                Ok(()) => Ok((scratch, directory)),
+            }
+        };
+        // A process that was killed while frozen dies under CRIU's hands, which fails one attempt.
+        match attempt().await {
+            Err(error) if error.kind == ErrorKind::CannotDump => attempt().await,
+            result => result,
+        }
+    }
+
+    pub(super) async fn seal(&self, dumped: &Scratch) -> Result<MemoryImage> {
+        let id = dumped.id;
+        let sealed = self.engine.with_pool(move |pool| pool.seal_image(id.0)).await?;
+        Ok(MemoryImage { id, size: Size(sealed.bytes), fingerprint: sealed.fingerprint, opened_in: None })
+    }
+}
+
+fn abandoned() -> Error {
+    Error::new(ErrorKind::Interrupted, "the dump was given up, since the sandbox is needed")
+}

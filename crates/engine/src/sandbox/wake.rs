@@ -1,0 +1,171 @@
+//! Waking: by a thaw, a restore or a boot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_runtime::Instance;
+use jiff::Timestamp;
+
+use super::Sandbox;
+use super::turn::Turn;
+use crate::admission::from_now;
+use crate::boot::{Booted, Plan, restore_failed};
+use crate::guest::Guest;
+use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, State, Wake};
+use crate::{Error, ErrorKind, Result, WantedResources, crash};
+
+/// A wake that names no timeout leaves at least this much time.
+const SHORTEST_WAKE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Resume {
+    /// Sets the deadline of a sleeper and extends that of a running sandbox. It never gives one a deadline.
+    pub timeout: Option<Duration>,
+    /// Boots a sleeping sandbox even though its processes were kept.
+    pub discard_memory: bool,
+    pub resources: WantedResources,
+}
+
+impl Sandbox {
+    /// False if the sandbox was running already.
+    pub async fn resume(&self, options: Resume) -> Result<bool> {
+        self.cell.cancel_dump();
+        self.transition(move |turn| async move {
+            let until = options.timeout.map(from_now).transpose()?;
+            if options.discard_memory && turn.present_record()?.state != State::Running {
+                // The sizes are checked first, so that a refusal costs no memory.
+                turn.engine.grant(options.resources, turn.record().resources).await?;
+                turn.sleep(Depth::Stopped, Reason::Requested).await?;
+            }
+            turn.change_size(options.resources).await?;
+            let mut record = turn.draft()?;
+            if record.state != State::Running {
+                return turn.wake(until, Reason::Requested).await.map(|_| true);
+            }
+            if let (Some(deadline), Some(until)) = (&mut record.deadline, until)
+                && deadline.at < until
+            {
+                deadline.at = until;
+                turn.save(record, Vec::new()).await?;
+            }
+            Ok(false)
+        })
+        .await
+    }
+
+    pub(super) fn wakes_on_access(&self) -> bool {
+        let record = self.record();
+        match record.wake {
+            Wake::Never => false,
+            Wake::IfMemoryKept => matches!(record.state, State::Frozen | State::Hibernated),
+            Wake::Always => true,
+        }
+    }
+
+    /// Takes over from an earlier server, which may have died between a record and its deed.
+    pub(crate) async fn adopt(&self, instance: Option<Arc<dyn Instance>>, loss: Reason) -> Result<()> {
+        let turn = self.turn().await;
+        let Some(instance) = instance else { return turn.lose_processes(loss).await };
+        if self.record().state == State::Hibernated {
+            turn.announce(turn.awakened(None)?, Event::now(EventKind::Restored, Reason::Requested)).await?;
+        }
+        let (live, record) = (turn.go_live(instance, None), self.record());
+        match record.state {
+            State::Frozen => live.instance.freeze().await?,
+            _ => live.instance.thaw().await.map_err(Error::from).and(turn.connect(&live).await.map(drop))?,
+        }
+        self.engine.apply(&*live.instance, record.disk, record.resources).await
+    }
+}
+
+impl Turn {
+    pub(super) async fn wake_for_access(&self) -> Result<Guest> {
+        if let Some(guest) = self.connected_guest() {
+            return Ok(guest);
+        }
+        if self.present_record()?.state != State::Running && self.wakes_on_access() {
+            return self.wake(None, Reason::Accessed).await;
+        }
+        self.require_running()?;
+        let live = self.require_live()?;
+        match self.connect(&live).await {
+            Err(_) if !live.instance.is_alive() => {
+                self.lose_processes(Reason::GuestDied).await?;
+                Box::pin(self.wake_for_access()).await
+            }
+            result => result,
+        }
+    }
+
+    /// The record as it will be once the sandbox runs.
+    fn awakened(&self, until: Option<Timestamp>) -> Result<model::Sandbox> {
+        let mut record = model::Sandbox { state: State::Running, ..self.draft()? };
+        if let Some(deadline) = &mut record.deadline {
+            deadline.at = until.map_or_else(|| from_now(deadline.timeout.max(SHORTEST_WAKE)), Ok)?;
+        }
+        Ok(record)
+    }
+
+    pub(super) async fn wake(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
+        let live = self.cell.live().filter(|live| live.instance.is_alive());
+        match (self.record().state, live) {
+            (State::Frozen, Some(live)) => {
+                self.announce(self.awakened(until)?, Event::now(EventKind::Thawed, reason)).await?;
+                crash::point("resume.recorded");
+                live.instance.thaw().await?;
+                return self.connect(&live).await;
+            }
+            // Where the freezer keeps even a dying process from ending, only now can the loss be seen.
+            (State::Frozen, None) => self.lose_processes(Reason::GuestDied).await?,
+            // Two mounts of one disk would corrupt it, so a stop that failed has to be finished first.
+            _ => self.halt().await?,
+        }
+        let (booted, kind) = match self.restore().await? {
+            Some(restored) => (restored, EventKind::Restored),
+            None => (self.engine.boot(&Plan::of(&self.record())).await?, EventKind::Booted),
+        };
+        let recorded = async {
+            let mut record = self.awakened(until)?;
+            record.boots += u32::from(kind == EventKind::Booted);
+            self.announce(record, Event::now(kind, reason)).await
+        };
+        if let Err(error) = recorded.await {
+            booted.instance.stop().await?;
+            return Err(error);
+        }
+        self.go_live(booted.instance, Some(booted.guest.clone()));
+        Ok(booted.guest)
+    }
+
+    /// `None` if the sandbox has no image, or has just lost it and is stopped.
+    async fn restore(&self) -> Result<Option<Booted>> {
+        let record = self.draft()?;
+        let Some(image) = record.memory.clone() else { return Ok(None) };
+        let plan = Plan::of(&record);
+        let opened = MemoryImage { opened_in: Some(self.engine.boot_id.clone()), ..image.clone() };
+        let mut saved = Ok(());
+        let note_opening = async {
+            saved = self.save(model::Sandbox { memory: Some(opened), ..record }, Vec::new()).await;
+            saved.clone()
+        };
+        let restored =
+            async { self.engine.restore(&plan, &self.engine.open_image(&image).await?, note_opening).await };
+        let error = match restored.await {
+            Ok(booted) => return Ok(Some(booted)),
+            Err(error) => error,
+        };
+        // The image is not to blame for the catalog's trouble, and is kept.
+        saved?;
+        let recovery = restore_failed(&plan.id, error);
+        let event =
+            Event { detail: recovery.detail.clone(), ..Event::now(EventKind::Stopped, recovery.reason) };
+        let record = model::Sandbox { state: State::Stopped, recovery: Some(recovery), ..self.draft()? };
+        self.announce(record, event).await.map(|()| None)
+    }
+
+    pub(super) fn require_live(&self) -> Result<Arc<crate::registry::Live>> {
+        self.cell
+            .live()
+            .ok_or_else(|| Error::new(ErrorKind::Internal, "the sandbox's processes are not known"))
+    }
+}

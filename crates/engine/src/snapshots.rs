@@ -1,0 +1,110 @@
+//! Snapshots as things of their own, which outlive their sandbox and which new sandboxes start from.
+
+use std::sync::Arc;
+
+use hibernal_catalog::{Change, Cursor};
+use hibernal_protocol::Env;
+
+use crate::model::{MemoryImage, Resources, SandboxId, Services, Snapshot, SubvolumeId, TeamId, Template};
+use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission};
+
+/// What a sandbox starts from: a template, a snapshot or another sandbox.
+#[derive(Debug, Clone)]
+pub(crate) struct Seed {
+    pub(crate) template: SubvolumeId,
+    pub(crate) template_name: String,
+    /// The template itself, where nothing lies over it.
+    pub(crate) disk: SubvolumeId,
+    pub(crate) memory: Option<MemoryImage>,
+    pub(crate) resources: Resources,
+    pub(crate) services: Services,
+    pub(crate) env: Env,
+    /// For the event log.
+    pub(crate) origin: Option<String>,
+}
+
+impl Engine {
+    pub(crate) fn seed_of_template(&self, id: SubvolumeId, name: String) -> Seed {
+        Seed {
+            template: id,
+            template_name: name,
+            disk: id,
+            memory: None,
+            resources: self.default_resources(),
+            services: Services::new(),
+            env: Env::new(),
+            origin: None,
+        }
+    }
+
+    pub(crate) fn seed_of_snapshot(&self, snapshot: Snapshot) -> Result<Seed> {
+        Ok(Seed {
+            env: self.keys.unseal(&snapshot.sandbox, &snapshot.sealed_env)?,
+            origin: Some(format!("snapshot {}", snapshot.name.as_deref().unwrap_or(snapshot.id.as_str()))),
+            template: snapshot.template,
+            template_name: snapshot.template_name,
+            disk: snapshot.disk,
+            memory: snapshot.memory,
+            resources: snapshot.resources,
+            services: snapshot.services,
+        })
+    }
+
+    pub(crate) async fn seed(&self, caller: &Caller, reference: &str) -> Result<Seed> {
+        match self.template(caller, reference).await {
+            Ok(Template { id, name, .. }) => Ok(self.seed_of_template(id, name)),
+            Err(missing) => {
+                self.seed_of_snapshot(self.catalog.snapshot(&caller.team, reference).await?.ok_or(missing)?)
+            }
+        }
+    }
+
+    /// By id or name.
+    pub async fn snapshot(&self, caller: &Caller, reference: &str) -> Result<Snapshot> {
+        self.snapshot_of(&caller.team, reference).await
+    }
+
+    pub(crate) async fn snapshot_of(&self, team: &TeamId, reference: &str) -> Result<Snapshot> {
+        let missing = || {
+            let message = format!(
+                "snapshot {reference:?} was not found; \"hibernal snapshot ls\" lists those that exist"
+            );
+            Error::new(ErrorKind::NotFound, message)
+        };
+        self.catalog.snapshot(team, reference).await?.ok_or_else(missing)
+    }
+
+    /// Newest first. `sandbox` is an id, even one that is long gone, or the name of one that is known.
+    pub async fn snapshots(
+        self: &Arc<Self>,
+        caller: &Caller,
+        sandbox: Option<&str>,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Snapshot>> {
+        admission::check_page(limit)?;
+        let sandbox = match sandbox.map(|reference| (reference, reference.parse::<SandboxId>())) {
+            Some((name, Err(_))) => Some(self.sandbox(caller, name).await?.id()),
+            found => found.and_then(|(_, id)| id.ok()),
+        };
+        let found = self.catalog.snapshots(&caller.team, sandbox.as_ref(), after.as_ref(), limit + 1).await?;
+        Ok(Page::of(found, limit, Cursor::after_snapshot))
+    }
+
+    /// Sandboxes that started from it have copies of their own.
+    pub async fn remove_snapshot(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<()> {
+        let (engine, snapshot) = (self.clone(), self.snapshot(caller, reference).await?);
+        self.finish(async move { engine.replace_snapshots(&[snapshot], Vec::new()).await }).await
+    }
+
+    /// Deletes `old`, in one commit with `changes`.
+    pub(crate) async fn replace_snapshots(&self, old: &[Snapshot], changes: Vec<Change>) -> Result<()> {
+        let subvolumes = || old.iter().flat_map(Snapshot::subvolumes);
+        let marks = subvolumes().map(|id| Change::MarkDisposable(self.node.clone(), id));
+        let deletions = old.iter().map(|snapshot| Change::DeleteSnapshot(snapshot.id.clone()));
+        let changes: Vec<_> = deletions.chain(marks).chain(changes).collect();
+        self.catalog.commit(changes).await?;
+        subvolumes().for_each(|id| self.janitor.dispose(id));
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! Subvolumes that no record owns yet. Each is marked disposable before it exists, so a crash leaks none.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hibernal_catalog::Change;
+use hibernal_disk::Kind;
+
+use crate::janitor::Janitor;
+use crate::model::{MemoryImage, SubvolumeId};
+use crate::{Engine, Result};
+
+/// Ids are marked this many at a time, since each marking waits for the disk.
+const BATCH: usize = 8;
+
+/// It is deleted when dropped, unless a committed record has taken it.
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    pub(crate) id: SubvolumeId,
+    janitor: Option<Arc<Janitor>>,
+}
+
+impl Scratch {
+    pub(crate) fn keep(mut self) -> SubvolumeId {
+        self.janitor = None;
+        self.id
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.janitor.iter().for_each(|janitor| janitor.dispose(self.id));
+    }
+}
+
+impl Engine {
+    pub(crate) async fn reserve(&self) -> Result<Scratch> {
+        let random = || SubvolumeId(rand::random_range(1..hibernal_disk::ID_LIMIT));
+        let mut stock = self.reserved.lock().await;
+        let id = match stock.pop() {
+            Some(id) => id,
+            None => {
+                let (id, more) = (random(), [(); BATCH - 1].map(|()| random()));
+                let mark = |id| Change::MarkDisposable(self.node.clone(), id);
+                self.catalog.commit(more.into_iter().chain([id]).map(mark).collect()).await?;
+                stock.extend(more);
+                id
+            }
+        };
+        Ok(Scratch { id, janitor: Some(self.janitor.clone()) })
+    }
+
+    pub(crate) async fn copy(&self, source: SubvolumeId, kind: Kind) -> Result<Scratch> {
+        let copy = self.reserve().await?;
+        crate::crash::point("copy.reserved");
+        let id = copy.id;
+        self.with_pool(move |pool| pool.copy(source.0, id.0, kind)).await?;
+        crate::crash::point("copy.made");
+        Ok(copy)
+    }
+
+    /// A copy keeps its files' times, and so the fingerprint.
+    pub(crate) async fn copy_image(&self, image: &MemoryImage) -> Result<(Scratch, MemoryImage)> {
+        let copy = self.copy(image.id, Kind::Image).await?;
+        let image = MemoryImage { id: copy.id, ..image.clone() };
+        Ok((copy, image))
+    }
+
+    /// Fails for an image that cannot be trusted to fit its disk.
+    pub(crate) async fn open_image(&self, image: &MemoryImage) -> Result<PathBuf> {
+        if image.opened_in.as_ref().is_some_and(|boot| *boot != self.boot_id) {
+            return Err(anyhow::anyhow!("the host went down just as the sandbox was waking").into());
+        }
+        let MemoryImage { id, fingerprint, .. } = image.clone();
+        self.with_pool(move |pool| pool.open_image(id.0, &fingerprint)).await
+    }
+}

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BASE, require_isolation, sh
 from harness.server import Server
 
-from . import density, lifecycle
+from . import copies, density, lifecycle, sleepers, waking
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -45,6 +45,9 @@ GROUPS: dict[str, Callable[[Docker, Server], None]] = {
     "basics": basics,
     "density": lambda _, server: density.measure(Native(server)),
     "large": large,
+    "copies": lambda docker, server: copies.measure(docker, Native(server)),
+    "waking": lambda _, server: waking.measure(Native(server)),
+    "sleepers": lambda _, server: sleepers.measure(server),
 }
 
 
@@ -57,7 +60,7 @@ def main() -> None:
         stack.callback(sh, f"rm -rf --one-file-system {scratch}")
         print("Starting Docker and Hibernal, and importing the root filesystem into both", file=sys.stderr)
         stack.callback((docker := Docker(scratch)).close)
-        (server := Server(scratch / "hibernal")).start()
+        (server := Server(scratch / "hibernal", "--default-idle=off", "--hibernate-after=1h")).start()
         stack.callback(server.close)
         server.cli("template", "import", "base", str(BASE))
         os.sync()

@@ -28,9 +28,8 @@ def test_processes_come_back_whole(server: Server, box: Box, outage: str) -> Non
     python(
         "heap = os.urandom(20 << 20); digest = hash(heap[1:]); listener = socket.create_server(('', 9000))"
     )
-    python(
-        "near = socket.create_connection(('127.0.0.1', 9000)); far = listener.accept()[0]; near.send(b'unread')"
-    )
+    python("near = socket.create_connection(('127.0.0.1', 9000))")
+    python("far = listener.accept()[0]; near.send(b'unread')")
     python("gone = open('gone', 'w+'); gone.write('deleted'); gone.flush(); os.unlink('gone')")
     shell = box.spawn("exec bash --norc", terminal={"cols": 80, "rows": 24})
     box.call("POST", f"commands/{shell}/input", content=b"kept=terminal\n")
@@ -93,9 +92,9 @@ def test_restored_sandbox_is_as_confined_as_a_new_one(server: Server) -> None:
             return struct.unpack("I", fcntl.ioctl(namespace, NS_GET_OWNER_UID, bytes(4)))[0]
 
     box = server.create(cpus=1, memory_bytes=128 * MIB, disk_bytes=64 * MIB)
-    facts = """cd /proc; grep -E 'Cap|Seccomp|NoNewPrivs' self/status; nproc; hostname; df --output=size /dev/shm
-        cat self/uid_map self/cgroup sys/user/max_{user_namespaces,inotify_instances} sys/net/ipv4/ping_group_range
-        cut -d' ' -f5,6 self/mountinfo | sort"""
+    facts = """cd /proc; grep -E 'Cap|Seccomp|NoNewPrivs' self/status; nproc; hostname
+        df --output=size /dev/shm; cat self/uid_map self/cgroup sys/net/ipv4/ping_group_range
+        cat sys/user/max_{user_namespaces,inotify_instances}; cut -d' ' -f5,6 self/mountinfo | sort"""
     look = {"argv": ["bash", "-c", facts], "user": "root"}
     before, first_owner = box.collect("POST", "commands", json=look), owner(box)
     box.pause("hibernated")
@@ -231,9 +230,9 @@ def test_workload_that_cannot_be_dumped_stays_frozen_and_says_why(server: Server
     python = Python(box)
     python(UNDUMPABLE)
     until(lambda: box.run("grep -q 'TracerPid:.[1-9]' /proc/[0-9]*/status").code == 0)
-    with pytest.raises(Refused, match="cannot_dump: the sandbox stays frozen.*CRIU"):
+    with pytest.raises(Refused, match="cannot_dump: the sandbox stays frozen.*traced"):
         box.pause("hibernated")
-    assert box.state()[0] == "frozen" and "CRIU" in box.info()["dump_failure"]
+    assert box.state()[0] == "frozen" and "traced" in box.info()["dump_failure"]
     with pytest.raises(Refused, match="cannot_dump: ask for the files alone"):
         box.snapshot()
     assert python("[os.kill(child, 9), os.waitpid(child, 0)[1]]") == [None, 9]
@@ -269,7 +268,7 @@ def test_damaged_image_boots_the_intact_disk_and_reports_the_loss(
         "overwritten": "echo junk | dd of=pages-1.img conv=notrunc status=none",
         "cut": "truncate -s 100 pages-1.img",
         "missing": "rm pstree.img",
-        "unreadable by CRIU": "touch -r mm-1.img /tmp/.$$; shred -xn1 mm-1.img; touch -r /tmp/.$$ mm-1.img; rm /tmp/.$$",
+        "unreadable by CRIU": 'at=$(stat -c %y mm-1.img); shred -xn1 mm-1.img; touch -d "$at" mm-1.img',
     }
     sh(f"btrfs property set {image} ro false; cd {image}; {harm[damage]}")
     assert box.read("file") == b"kept" and box.boot_id() != boot
@@ -286,12 +285,12 @@ def test_pool_that_fills_during_a_dump_costs_neither_files_nor_memory(
     another_server: Callable[..., Server],
 ) -> None:
     server = another_server("--pool-max=600MiB")
-    box = server.create(memory_bytes=2 * GIB)
-    box.spawn("echo kept >/file; x=$(yes | head -c 450000000); echo ${#x} >/ready; sleep 1000")
+    box = server.create(memory_bytes=GIB)
+    box.spawn("echo kept >/file; dd if=/dev/zero bs=450M count=1 | (head -c 1 >/ready; sleep 1000)")
     until(lambda: box.run("test -s /ready").code == 0)
     with pytest.raises(Refused, match="disk_full: the sandbox stays frozen"):
         box.pause("hibernated")
-    assert box.out("cat /file; pidof sleep | wc -w") == "kept\n1"
+    assert box.out("cat /file; pidof dd | wc -w") == "kept\n1"
     box.pause("stopped")
     assert box.out("cat /file") == "kept"
 

@@ -28,7 +28,8 @@ def persistently(action: Callable[[], T]) -> T:
         except LOST:
             time.sleep(0.02)
         except Refused as refusal:
-            assert refusal.code == "interrupted"
+            if refusal.code != "interrupted":
+                raise
     raise TimeoutError
 
 

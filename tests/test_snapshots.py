@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -75,6 +76,15 @@ def test_twenty_forks_dump_once(server: Server, box: Box) -> None:
     server.restart()
 
 
+def test_watching_a_sandbox_for_idleness_does_not_disturb_its_dumps(server: Server) -> None:
+    box = server.create(idle_seconds=0.001)
+    box.spawn("sleep 1000")
+    for _ in range(40):
+        server.call("DELETE", f"snapshots/{box.snapshot()}")
+    (guest,) = kernel.processes(server.owner, f"{box.id}/guest")
+    assert "CRIU" not in Path(f"/proc/{guest}/maps").read_text()
+
+
 def test_listener_does_not_notice_a_snapshot_with_memory(box: Box) -> None:
     box.out("mkfifo gate")
     with box.stream("POST", "commands", json={"argv": ["sh", "-c", "echo one; cat gate; exit 3"]}) as lines:
@@ -94,7 +104,8 @@ for n in itertools.count():
     os.rename("draft", "latest")"""
     check = """import sqlite3
 db = sqlite3.connect("db")
-print(*db.execute("PRAGMA integrity_check").fetchone(), db.execute("SELECT max(n) FROM t").fetchone()[0] - int(open("latest").read()))"""
+(newest,) = db.execute("SELECT max(n) FROM t").fetchone()
+print(*db.execute("PRAGMA integrity_check").fetchone(), newest - int(open("latest").read()))"""
     box.spawn(f"python -c '{writer}'", timeout_seconds=60)
     until(lambda: box.run("test -e latest").code == 0)
     for _ in range(15):

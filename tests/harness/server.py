@@ -54,12 +54,16 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         self.process: subprocess.Popen[bytes]
 
-    def start(self, *flags: str, crash_at: str = "") -> None:
+    def launch(self, *flags: str, crash_at: str = "") -> None:
+        """Returns as soon as the server answers."""
         command = [str(BINARY), "serve", f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
         env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at}
         with self.log.open("ab") as log:
             self.process = subprocess.Popen([*command, *self.flags, *flags], env=env, stderr=log)
         until(self._is_up, 120)
+
+    def start(self, *flags: str, crash_at: str = "") -> None:
+        self.launch(*flags, crash_at=crash_at)
         # This waits for the trial dump and restore, whose container a test would otherwise meet.
         with suppress(httpx.TransportError):
             self.call("GET", "status")

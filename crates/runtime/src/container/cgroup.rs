@@ -318,6 +318,19 @@ impl Cgroup {
         list.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
     }
 
+    /// CRIU would spend its whole timeout on finding this out, and could not be interrupted meanwhile.
+    pub(super) fn require_untraced(&self) -> Result<()> {
+        for pid in self.processes(WORK) {
+            let status = read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
+            let name = status.lines().next().unwrap_or_default().trim_start_matches("Name:\t");
+            ensure!(
+                status.is_empty() || status.contains("\nTracerPid:\t0\n"),
+                "{name:?} is being traced, as by a debugger"
+            );
+        }
+        Ok(())
+    }
+
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.
     pub(super) fn guest(&self) -> Option<Pid> {
         [GUEST, WORK].into_iter().flat_map(|part| self.processes(part)).find(|pid| {

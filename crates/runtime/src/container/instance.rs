@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
@@ -89,7 +90,9 @@ impl Container {
     fn open(&self, name: &str) -> Result<OwnedFd> {
         let file = std::fs::File::open(format!("/proc/{}/{name}", self.pid.as_raw_pid()));
         // The pid named the guest when the file was opened only if the guest is still there afterwards.
-        rustix::process::pidfd_send_signal(&self.pidfd, Signal::CONT).context("the guest has ended")?;
+        // No signal may be used to find out, since any would derail a dump that is under way.
+        let ended = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default()))? > 0;
+        ensure!(!ended, "the guest has ended");
         Ok(file.context("the guest has ended")?.into())
     }
 
@@ -169,7 +172,7 @@ impl Instance for Container {
     async fn dump(&self, image: &Path) -> Result<()> {
         self.hang_up().await?;
         let dumped = async {
-            self.with_cgroup(|cgroup| cgroup.freeze_guest()).await?;
+            self.with_cgroup(|cgroup| cgroup.require_untraced().and_then(|()| cgroup.freeze_guest())).await?;
             self.shared.criu.dump(self.pid, &self.cgroup, image).await
         };
         let dumped = dumped.await;

@@ -1,0 +1,113 @@
+//! The catalog on a real database.
+
+use std::sync::Arc;
+
+use hibernal_catalog::model::{
+    Command, Event, EventKind, Outcome, Reason, Sandbox, SandboxId, State, Template,
+};
+use hibernal_catalog::{Catalog, Change, Cursor, Error, Filter};
+use hibernal_protocol::{Exit, ExitReason, ExitStatus};
+use jiff::Timestamp;
+use serde_json::json;
+
+/// A record as format 1 stores it, which every later version has to read.
+const SANDBOX: &str = include_str!("sandbox-v1.json");
+
+fn sandbox(name: Option<&str>) -> anyhow::Result<Sandbox> {
+    Ok(Sandbox { id: SandboxId::random(), name: name.map(Into::into), ..serde_json::from_str(SANDBOX)? })
+}
+
+async fn open(directory: &tempfile::TempDir) -> anyhow::Result<Catalog> {
+    let (catalog, Sandbox { template: id, team, created_at, .. }) =
+        (Catalog::open(directory.path()).await?, sandbox(None)?);
+    let template = Template { id, team, name: "base".into(), size: Default::default(), created_at };
+    catalog.commit(vec![Change::AddTemplate(template)]).await?;
+    Ok(catalog)
+}
+
+fn add(sandbox: &Sandbox) -> Change {
+    Change::AddSandbox(Arc::new(sandbox.clone()))
+}
+
+#[tokio::test]
+async fn failed_commit_changes_nothing_and_spares_those_that_share_its_transaction() -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let catalog = open(&directory).await?;
+    let [first, rival, companion, stranger] =
+        [Some("work"), Some("work"), None, None].map(|name| sandbox(name).unwrap());
+    let (made, refused, beside) = tokio::join!(
+        catalog.commit(vec![add(&first)]),
+        catalog.commit(vec![add(&companion), add(&rival)]),
+        catalog.commit(vec![add(&stranger)]),
+    );
+    assert!(made.is_ok() && beside.is_ok() && matches!(refused, Err(Error::NameTaken)));
+    assert!(catalog.sandbox(&companion.id).await?.is_none());
+
+    let removed = Sandbox { state: State::Removed { purge_at: Timestamp::MAX }, ..first };
+    catalog.commit(vec![Change::UpdateSandbox(Arc::new(removed)), add(&rival)]).await?;
+    assert_eq!(catalog.sandbox_named(&rival.team, "work").await?, Some(rival.id));
+    Ok(())
+}
+
+#[tokio::test]
+async fn pages_cover_sandboxes_made_in_the_same_microsecond_once_each() -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let catalog = open(&directory).await?;
+    let mut all = (0..25).map(|_| sandbox(None)).collect::<Result<Vec<_>, _>>()?;
+    catalog.commit(all.iter().map(add).collect()).await?;
+    let metadata = vec![("task".into(), "'; DROP TABLE sandboxes --".into())];
+    let (mut filter, mut seen) = (Filter { oldest_first: true, metadata, ..Filter::default() }, Vec::new());
+    while let page @ [.., last] = &catalog.sandboxes(&all[0].team, &filter, 4).await?[..] {
+        filter.after = Cursor::after(last).to_string().parse().ok();
+        seen.extend(page.iter().map(|found| found.id.to_string()));
+    }
+    all.sort_by_key(|made| made.id.to_string());
+    assert_eq!(seen, all.iter().map(|made| made.id.to_string()).collect::<Vec<_>>());
+    Ok(())
+}
+
+#[tokio::test]
+async fn exit_is_final_but_an_interruption_is_not() -> anyhow::Result<()> {
+    let directory = tempfile::tempdir()?;
+    let (catalog, owner) = (open(&directory).await?, sandbox(None)?);
+    let running: Command = serde_json::from_value(
+        json!({ "id": "c", "pid": 3, "argv": ["true"], "user": "user", "started_at": owner.created_at }),
+    )?;
+    let ended =
+        Some(Outcome::Ended(Exit { status: ExitStatus::Code(7), reason: ExitReason::Exited, at_ms: 0 }));
+    let put = |outcome| Change::PutCommand {
+        sandbox: owner.id.clone(),
+        command: Command { outcome, ..running.clone() },
+    };
+    let interrupt = || Change::InterruptCommands { sandbox: owner.id.clone(), at: owner.created_at };
+    let steps = [
+        (vec![add(&owner), put(None), interrupt()], Some(Outcome::Interrupted { at: owner.created_at })),
+        (vec![put(None)], None),
+        (vec![put(ended), put(None), interrupt()], ended),
+    ];
+    for (changes, expected) in steps {
+        catalog.commit(changes).await?;
+        assert_eq!(catalog.command(&owner.id, &running.id).await?.unwrap().outcome, expected);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn records_outlive_the_catalogs_process_and_a_newer_format_is_refused() -> anyhow::Result<()> {
+    let (directory, owner) = (tempfile::tempdir()?, sandbox(None)?);
+    let event = Change::AddEvent {
+        sandbox: owner.id.clone(),
+        event: Event::now(EventKind::Created, Reason::Requested),
+    };
+    open(&directory).await?.commit(vec![add(&owner), event]).await?;
+    let again = Catalog::open(directory.path()).await?;
+    assert_eq!(json!(again.sandbox(&owner.id).await?), json!(owner));
+    assert_eq!(again.events(&owner.id, 0, 10).await?[0].0, 1);
+
+    let raw =
+        sqlx::SqlitePool::connect(&format!("sqlite://{}/catalog.db", directory.path().display())).await?;
+    sqlx::query("UPDATE _sqlx_migrations SET version = 9999").execute(&raw).await?;
+    let refusal = Catalog::open(directory.path()).await.unwrap_err();
+    assert_eq!(refusal.to_string(), "the catalog has format 9999, which needs a newer Hibernal");
+    Ok(())
+}

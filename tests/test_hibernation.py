@@ -94,13 +94,14 @@ def test_restored_sandbox_is_as_confined_as_a_new_one(server: Server) -> None:
     box = server.create(cpus=1, memory_bytes=128 * MIB, disk_bytes=64 * MIB)
     facts = """cd /proc; grep -E 'Cap|Seccomp|NoNewPrivs' self/status; nproc; hostname
         df --output=size /dev/shm; cat self/uid_map self/cgroup sys/net/ipv4/ping_group_range
-        cat sys/user/max_{user_namespaces,inotify_instances}; cut -d' ' -f5,6 self/mountinfo | sort"""
+        ip -6 -o address | wc -l; cat sys/user/max_{user_namespaces,inotify_instances}
+        cut -d' ' -f5,6 self/mountinfo | sort"""
     look = {"argv": ["bash", "-c", facts], "user": "root"}
     before, first_owner = box.collect("POST", "commands", json=look), owner(box)
     box.pause("hibernated")
     assert box.collect("POST", "commands", json=look) == before
     assert owner(box) == first_owner != 0
-    box.pause()
+    box.pause("hibernated")
     assert box.run("python -c 'b\"x\" * (200 << 20)'").reason == "out_of_memory"
     assert box.run("head -c 100M /dev/zero >big").code == 1
     box.pause("hibernated")
@@ -211,19 +212,53 @@ def test_crash_at_any_step_keeps_the_memory(server: Server, box: Box, point: str
     until(lambda: server.subvolumes("images") == [])
 
 
-def test_image_is_not_trusted_if_the_host_died_while_it_was_being_restored(server: Server, box: Box) -> None:
+def test_image_is_not_trusted_once_its_processes_may_have_run(server: Server, box: Box) -> None:
     box.pause("hibernated")
     server.restart(crash_at="restore.done")
     with suppress(httpx.TransportError):
         box.resume()
     server.process.wait(60)
-    kernel.wipe(server.directory, server.owner)
-    server.rewrite_catalog(
-        "UPDATE sandboxes SET record = json_set(record, '$.memory.opened_in', 'an earlier boot')"
-    )
+    kernel.end_processes(server.owner)
     server.start()
     box.resume()
-    assert "went down" in box.info()["recovery"]["detail"]
+    assert "just as the sandbox was waking" in box.info()["recovery"]["detail"]
+
+
+def test_orphans_and_daemons_come_back_and_a_signal_still_reaches_a_commands_children(box: Box) -> None:
+    box.out("nohup sleep 901 >/dev/null 2>&1 & setsid sh -c 'sleep 902 &'")
+    command = box.spawn("(sleep 903 &); sleep 904; true")
+    until(lambda: box.out("pgrep -c sleep") == "4")
+    for _ in range(2):
+        box.pause("hibernated")
+        assert (box.out("pgrep -c sleep"), box.info()["recovery"]) == ("4", None)
+    box.call("POST", f"commands/{command}/signal", json={"signal": 15})
+    assert box.output(command, follow=True).code == 143
+    until(lambda: box.out("pgrep -a sleep | cut -d' ' -f3").split() == ["901", "902"])
+
+
+def test_program_that_was_upgraded_while_running_comes_back(box: Box) -> None:
+    command = box.spawn("exec tail -f /dev/null")
+    until(lambda: box.run("pgrep tail").code == 0)
+    box.out("cp /usr/bin/true /usr/bin/new; mv /usr/bin/new /usr/bin/tail", user="root")
+    box.pause("hibernated")
+    box.resume()
+    assert (box.info()["recovery"], box.call("GET", f"commands/{command}")["exit"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("setup", "phrase"),
+    [
+        ("held = open('a', 'w'); os.link('a', 'b'); os.unlink('a')", "another name"),
+        ("import ctypes; ctypes.CDLL(None).prctl(36, 1); os.system('setsid sh -c \"sleep 999 &\"')", "orphan"),
+    ],
+    ids=["linked", "subreaper"],
+)
+def test_what_criu_would_dump_but_not_restore_stays_frozen(box: Box, setup: str, phrase: str) -> None:
+    python = Python(box)
+    python(setup)
+    with pytest.raises(Refused, match=f"cannot_dump.*{phrase}"):
+        box.pause("hibernated")
+    assert python("1 + 1") == 2
 
 
 def test_workload_that_cannot_be_dumped_stays_frozen_and_says_why(server: Server, box: Box) -> None:
@@ -277,7 +312,7 @@ def test_damaged_image_boots_the_intact_disk_and_reports_the_loss(
         recovery["reason"] == "restore_failed"
         and ("CRIU" if "CRIU" in damage else "damaged") in recovery["detail"]
     )
-    assert box.events()[-2:] == ["stopped", "booted"]
+    assert box.events()[-2:] == ["hibernated", "booted"]
     assert box.call("GET", f"commands/{command}")["exit"]["reason"] == "interrupted"
 
 

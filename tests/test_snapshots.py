@@ -1,6 +1,7 @@
 """Snapshots, forks, workers, rollback, reset and diff."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -265,6 +266,23 @@ def test_workers_get_no_secrets_unless_asked_and_go_with_their_parent(server: Se
     trusted.pause("hibernated")
     parent.remove()
     assert {box.state() for box in [clean, forked, trusted, grandchild]} == {("purged", "parent_ended")}
+
+
+def test_reset_ends_workers_that_were_still_being_forked(server: Server, box: Box) -> None:
+    with ThreadPoolExecutor(1) as thread:
+        forking = thread.submit(box.call, "POST", "fork", json={"count": 30, "worker": {"parent": box.id}})
+        until(lambda: len(server.list()) > 1)
+        box.call("POST", "reset")
+        forking.result()
+    assert [found["id"] for found in server.list()] == [box.id]
+
+
+def test_diff_copes_with_a_path_too_long_to_open(box: Box) -> None:
+    box.out("""python -c 'import os
+for _ in range(30):
+    os.mkdir("d" * 200)
+    os.chdir("d" * 200)'""")
+    assert {change["kind"] for change in box.call("GET", "diff")["changes"]} == {"added"}
 
 
 def test_worker_goes_even_if_the_server_dies_as_its_parent_goes(server: Server, box: Box) -> None:

@@ -49,14 +49,20 @@ def inventory(scratch: Path) -> dict[str, list[str]]:
     }
 
 
-def wipe(directory: Path, owner: str) -> None:
-    """Takes from the kernel all that a dead server has left there."""
+def end_processes(owner: str) -> None:
     for pid in processes(owner):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     for path in cgroups(owner):
         if (path / "freezer.state").exists():
             (path / "freezer.state").write_text("THAWED")
+
+    until(lambda: not processes(owner))
+
+
+def wipe(directory: Path, owner: str) -> None:
+    """Takes from the kernel all that a dead server has left there."""
+    end_processes(owner)
 
     def emptied() -> bool:
         for path in cgroups(owner):

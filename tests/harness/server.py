@@ -101,12 +101,9 @@ class Server:
         """All that a reboot does to the server's own state, without one."""
         self.kill()
         kernel.wipe(self.directory, self.owner)
-        self.rewrite_catalog("UPDATE nodes SET boot_id = 'an earlier boot'")
-        self.start()
-
-    def rewrite_catalog(self, statement: str) -> None:
         with closing(sqlite3.connect(self.directory / "catalog.db")) as catalog, catalog:
-            catalog.execute(statement)
+            catalog.execute("UPDATE nodes SET boot_id = 'an earlier boot'")
+        self.start()
 
     def close(self) -> None:
         """Removes every sandbox and ends the server."""

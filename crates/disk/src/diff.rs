@@ -17,6 +17,9 @@ use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 use crate::{Kind, Pool};
 
+/// What is below a longer path might not be opened by name, so such a directory counts as changed.
+const DEEPEST: usize = 4095 - 256;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Difference {
     Added,
@@ -137,7 +140,10 @@ fn compare_directory(
             (Some(old), Some(new)) => differs(views, &path, old, new)?.then_some(Difference::Modified),
         };
         changes.extend(difference.map(|difference| (path.clone(), difference)));
-        if new.is_some_and(|new| kind(&new) == FileType::Directory) {
+        let is_directory = new.is_some_and(|new| kind(&new) == FileType::Directory);
+        if is_directory && path.as_os_str().len() > DEEPEST {
+            changes.extend(difference.is_none().then_some((path, Difference::Modified)));
+        } else if is_directory {
             pending.push((path, thorough || old.is_none_or(|old| kind(&old) != FileType::Directory)));
         }
     }

@@ -15,7 +15,7 @@ use crate::model::{
     TeamId, TimeLimits, Wake,
 };
 use crate::snapshots::Seed;
-use crate::{Caller, Engine, Error, Result, Sandbox, WantedResources, crash, parse_duration};
+use crate::{Caller, Engine, Error, ErrorKind, Result, Sandbox, WantedResources, crash, parse_duration};
 
 /// For a worker that is given none.
 const WORKER_LIFETIME: Duration = Duration::from_hours(1);
@@ -95,7 +95,8 @@ pub(crate) struct Order {
     pub(crate) team: TeamId,
     pub(crate) seed: Seed,
     pub(crate) new: NewSandbox,
-    parent: Option<Sandbox>,
+    /// With the count of its resets so far.
+    parent: Option<(Sandbox, u32)>,
 }
 
 impl Order {
@@ -153,7 +154,7 @@ impl Engine {
             let found = self.sandbox(&caller, &worker.parent).await?.present()?;
             seed.env.extend(found.given_env()?);
             new.lifetime = new.lifetime.or(Some(WORKER_LIFETIME));
-            parent = Some(found);
+            parent = Some((found.clone(), found.record().token_rotation));
         }
         if !new.may_inherit() {
             (seed.env, seed.memory) = (Env::new(), None);
@@ -198,7 +199,7 @@ impl Engine {
             limits: TimeLimits { idle: new.limits.idle.filter(|idle| !idle.is_zero()), ..new.limits },
             held_until: None,
             asleep_since: None,
-            parent: parent.map(|parent| parent.id()),
+            parent: parent.map(|(parent, _)| parent.id()),
             services: seed.services,
             network: new.network,
             metadata: new.metadata,
@@ -244,9 +245,16 @@ impl Engine {
         turn.go_live(unclaimed.booted.instance, Some(unclaimed.booted.guest));
         self.schedule.notice(record.due_at());
         tracing::info!(sandbox = %record.id, template = record.template_name, "created");
-        // A parent that ended meanwhile did not see this worker.
-        if let Some(Err(gone)) = parent.map(Sandbox::present) {
-            return turn.purge(Reason::ParentEnded).await.and(Err(gone));
+        // A parent that ended or was reset meanwhile did not see this worker.
+        let has_moved_on = |(parent, resets): (Sandbox, u32)| {
+            !parent.record().state.is_present() || parent.record().token_rotation != resets
+        };
+        if parent.is_some_and(has_moved_on) {
+            turn.purge(Reason::ParentEnded).await?;
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "the worker's parent was removed or reset meanwhile",
+            ));
         }
         Ok(sandbox)
     }

@@ -64,7 +64,7 @@ impl Error {
             ),
             _ => Self::new(
                 ErrorKind::Interrupted,
-                "the sandbox was paused, stopped or removed during the call",
+                "the sandbox was paused, stopped, removed or copied with its memory during the call",
             ),
         }
     }

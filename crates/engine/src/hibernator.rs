@@ -1,14 +1,16 @@
 //! Moves frozen sandboxes to disk in the background, one at a time and the longest asleep first.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Reason, Size, State};
+use crate::model::{Reason, SandboxId, Size, State};
 use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
 const PERIOD: Duration = Duration::from_millis(500);
+const FIRST_RETRY: Duration = Duration::from_secs(60);
 
 impl Engine {
     /// Says what dumps memory here, as found by a real dump and restore, or why nothing can.
@@ -32,11 +34,11 @@ impl Engine {
         kibibytes.and_then(|count| count.parse::<u64>().ok()).is_some_and(|count| count << 10 < reserve.0)
     }
 
-    /// False if none was due.
-    async fn hibernate_oldest(self: &Arc<Self>) -> bool {
+    /// False if none was due. `retries` holds when each that failed is next tried.
+    async fn hibernate_oldest(self: &Arc<Self>, retries: &mut HashMap<SandboxId, Timestamp>) -> bool {
+        let now = Timestamp::now();
         let frozen = self.registry.cells().into_iter().filter(|cell| {
-            let record = cell.record();
-            record.state == State::Frozen && record.dump_failure.is_none()
+            cell.record().state == State::Frozen && retries.get(&cell.record().id).is_none_or(|at| *at <= now)
         });
         let Some(oldest) = frozen.min_by_key(|cell| cell.record().changed_at) else { return false };
         let since = oldest.record().changed_at;
@@ -50,6 +52,8 @@ impl Engine {
         if let Err(error) = &result
             && !self.stopping.is_cancelled()
         {
+            // The wait doubles each time.
+            retries.insert(sandbox.id(), now + now.duration_since(since).unsigned_abs().max(FIRST_RETRY));
             tracing::warn!(sandbox = %sandbox.id(), "{error}");
         }
         result.is_ok()
@@ -60,7 +64,9 @@ pub(crate) async fn run(engine: Arc<Engine>) {
     if let Err(error) = engine.hibernation().await {
         tracing::warn!("paused sandboxes will stay in RAM: {error}");
     }
+    let mut retries = HashMap::new();
     while engine.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-        while engine.hibernate_oldest().await {}
+        retries.retain(|_, at| *at > Timestamp::now());
+        while engine.hibernate_oldest(&mut retries).await {}
     }
 }

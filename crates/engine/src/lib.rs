@@ -53,7 +53,6 @@ pub use self::templates::BASE_TEMPLATE;
 pub struct Engine {
     settings: Settings,
     node: NodeId,
-    boot_id: String,
     started_at: Timestamp,
     host: admission::Host,
     keys: keys::Keys,

@@ -52,7 +52,6 @@ impl Engine {
             },
             settings,
             node: directory.node,
-            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
             started_at: Timestamp::now(),
             keys,
             catalog,
@@ -92,7 +91,7 @@ impl Engine {
 
     /// Makes the kernel agree with the catalog, and the catalog with what the kernel has lost.
     async fn reconcile(self: &Arc<Self>) -> Result<()> {
-        let boot_id = self.boot_id.clone();
+        let boot_id = tokio::fs::read_to_string("/proc/sys/kernel/random/boot_id").await?.trim().to_owned();
         let rebooted = self.catalog.boot_id(&self.node).await?.as_ref() != Some(&boot_id);
         let loss = if rebooted { Reason::HostRebooted } else { Reason::GuestDied };
 
@@ -104,9 +103,8 @@ impl Engine {
         let known: HashSet<_> = records.iter().map(|record| record.id.to_string()).collect();
         for id in instances.keys().filter(|name| !known.contains(*name)).filter_map(|name| name.parse().ok())
         {
-            let is_waking = |record: &model::Sandbox| {
-                record.memory.as_ref().is_some_and(|image| image.opened_in.is_some())
-            };
+            let is_waking =
+                |record: &model::Sandbox| record.memory.as_ref().is_some_and(|image| image.opened);
             records.extend(self.catalog.sandbox(&id).await?.filter(is_waking));
         }
         for record in records {
@@ -122,6 +120,11 @@ impl Engine {
         adoptions.join_all().await;
         // What is left are spares, and sandboxes that were being started, stopped or removed.
         futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
+        for name in self.runtime.unrun() {
+            if let Ok(sandbox) = self.sandbox_of_any_team(&name).await {
+                sandbox.turn().await.close_image().await?;
+            }
+        }
         for id in self.catalog.orphans(&self.node).await? {
             self.load(&id).await?.dismiss().await?;
         }

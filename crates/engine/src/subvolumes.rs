@@ -68,8 +68,8 @@ impl Engine {
 
     /// Fails for an image that cannot be trusted to fit its disk.
     pub(crate) async fn open_image(&self, image: &MemoryImage) -> Result<PathBuf> {
-        if image.opened_in.as_ref().is_some_and(|boot| *boot != self.boot_id) {
-            return Err(anyhow::anyhow!("the host went down just as the sandbox was waking").into());
+        if image.opened {
+            return Err(anyhow::anyhow!("the processes were lost just as the sandbox was waking").into());
         }
         let MemoryImage { id, fingerprint, .. } = image.clone();
         self.with_pool(move |pool| pool.open_image(id.0, &fingerprint)).await

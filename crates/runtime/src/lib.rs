@@ -59,6 +59,9 @@ pub trait Runtime: Debug + Send + Sync {
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>>;
 
+    /// The names whose last restore is known to have ended before any process ran, by this server or an earlier one.
+    fn unrun(&self) -> Vec<String>;
+
     /// Says what dumps and restores memory, or why nothing can.
     async fn check_hibernation(&self) -> Result<String>;
 

@@ -11,9 +11,8 @@ pub struct MemoryImage {
     pub id: SubvolumeId,
     pub size: Size,
     pub fingerprint: String,
-    /// The host's boot id, from when a restore began. If the host has rebooted since, the processes may have
-    /// run and changed the disk, although the record of that was lost.
-    pub opened_in: Option<String>,
+    /// Set when a restore begins. Unless that is known to have let no process run, the disk may have changed.
+    pub opened: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -64,7 +64,8 @@ impl Sandbox {
                 turn.dismiss_workers().await?;
                 turn.become_copy_of(seed, record, EventKind::Reset, vec![Change::ForgetHistory(turn.id())])
                     .await?;
-                turn.forget_undo_snapshots().await
+                // Again, for any that was being made.
+                turn.dismiss_workers().await.and(turn.forget_undo_snapshots().await)
             };
             turn.keeping_awake(rewind).await
         })

@@ -149,7 +149,7 @@ impl Turn {
     pub(super) async fn seal(&self, dumped: &Scratch) -> Result<MemoryImage> {
         let id = dumped.id;
         let sealed = self.engine.with_pool(move |pool| pool.seal_image(id.0)).await?;
-        Ok(MemoryImage { id, size: Size(sealed.bytes), fingerprint: sealed.fingerprint, opened_in: None })
+        Ok(MemoryImage { id, size: Size(sealed.bytes), fingerprint: sealed.fingerprint, opened: false })
     }
 }
 

@@ -120,14 +120,24 @@ impl Turn {
             // Two mounts of one disk would corrupt it, so a stop that failed has to be finished first.
             _ => self.halt().await?,
         }
-        let (booted, kind) = match self.restore().await? {
-            Some(restored) => (restored, EventKind::Restored),
-            None => (self.engine.boot(&Plan::of(&self.record())).await?, EventKind::Booted),
+        let plan = Plan::of(&self.record());
+        let restored = match self.record().memory.clone() {
+            Some(image) => Some(self.restore(&plan, image).await?),
+            None => None,
+        };
+        // A loss is recorded only with the boot. If that fails too, the host is at fault, and the image is kept.
+        let (booted, kind, loss) = match restored {
+            Some(Ok(booted)) => (booted, EventKind::Restored, None),
+            failed => (self.engine.boot(&plan).await?, EventKind::Booted, failed.and_then(Result::err)),
         };
         let recorded = async {
-            let mut record = self.awakened(until)?;
+            let (mut record, mut event) = (self.awakened(until)?, Event::now(kind, reason));
             record.boots += u32::from(kind == EventKind::Booted);
-            self.announce(record, Event::now(kind, reason)).await
+            if let Some(loss) = loss.map(|error| restore_failed(&plan.id, error)) {
+                (event.reason, event.detail, record.recovery) =
+                    (loss.reason, loss.detail.clone(), Some(loss));
+            }
+            self.announce(record, event).await
         };
         if let Err(error) = recorded.await {
             booted.instance.stop().await?;
@@ -137,30 +147,40 @@ impl Turn {
         Ok(booted.guest)
     }
 
-    /// `None` if the sandbox has no image, or has just lost it and is stopped.
-    async fn restore(&self) -> Result<Option<Booted>> {
-        let record = self.draft()?;
-        let Some(image) = record.memory.clone() else { return Ok(None) };
-        let plan = Plan::of(&record);
-        let opened = MemoryImage { opened_in: Some(self.engine.boot_id.clone()), ..image.clone() };
+    /// The outer error is the catalog's, and the inner the restore's.
+    async fn restore(&self, plan: &Plan, image: MemoryImage) -> Result<Result<Booted>> {
+        let opened =
+            model::Sandbox { memory: Some(MemoryImage { opened: true, ..image.clone() }), ..self.draft()? };
         let mut saved = Ok(());
         let note_opening = async {
-            saved = self.save(model::Sandbox { memory: Some(opened), ..record }, Vec::new()).await;
+            saved = self.save(opened, Vec::new()).await;
             saved.clone()
         };
         let restored =
-            async { self.engine.restore(&plan, &self.engine.open_image(&image).await?, note_opening).await };
-        let error = match restored.await {
-            Ok(booted) => return Ok(Some(booted)),
-            Err(error) => error,
-        };
-        // The image is not to blame for the catalog's trouble, and is kept.
-        saved?;
-        let recovery = restore_failed(&plan.id, error);
-        let event =
-            Event { detail: recovery.detail.clone(), ..Event::now(EventKind::Stopped, recovery.reason) };
-        let record = model::Sandbox { state: State::Stopped, recovery: Some(recovery), ..self.draft()? };
-        self.announce(record, event).await.map(|()| None)
+            async { self.engine.restore(plan, &self.engine.open_image(&image).await?, note_opening).await }
+                .await;
+        if restored.is_err()
+            && !image.opened
+            && self.engine.runtime.unrun().iter().any(|name| name == plan.id.as_str())
+        {
+            self.close_image().await?;
+        }
+        saved.map(|()| restored)
+    }
+
+    /// For an image whose restore let no process run, and which therefore still fits the disk.
+    pub(crate) async fn close_image(&self) -> Result<()> {
+        let record = (*self.record()).clone();
+        match record.memory.clone().filter(|image| image.opened) {
+            Some(image) => {
+                self.save(
+                    model::Sandbox { memory: Some(MemoryImage { opened: false, ..image }), ..record },
+                    Vec::new(),
+                )
+                .await
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn require_live(&self) -> Result<Arc<crate::registry::Live>> {

@@ -26,8 +26,8 @@ pub(crate) struct Command {
     pub(super) consumed: Notify,
     pub(super) progress: Cell<Progress>,
     pub(super) orphan_status: watch::Sender<Option<ExitStatus>>,
-    /// Set while the shepherd lives, which is while anything descends from the command.
-    pub(super) shepherd: Cell<Option<Pid>>,
+    /// Absent once nothing descends from the command.
+    pub(super) tree: Cell<Option<tree::Root>>,
     pub(super) input: RefCell<Option<Rc<Endpoint>>>,
     terminal: bool,
     /// Keeps the writes of two callers apart.
@@ -55,7 +55,7 @@ impl Command {
             consumed: Notify::new(),
             progress: Cell::default(),
             orphan_status: watch::Sender::default(),
-            shepherd: Cell::new(Some(shepherd)),
+            tree: Cell::new(Some(tree::Root::Shepherd(shepherd))),
             input: RefCell::new(input),
             terminal,
             feeding: Mutex::default(),
@@ -64,6 +64,10 @@ impl Command {
 
     pub(super) fn exit(&self) -> Option<Exit> {
         self.info.borrow().exit
+    }
+
+    pub(super) fn lose_shepherd(&self) {
+        self.tree.set(Pid::from_raw(self.info.borrow().pid as i32).map(tree::Root::Session));
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -166,8 +170,8 @@ impl Command {
     }
 
     pub(super) fn signal(&self, signal: Signal, scope: Scope) -> Reply<()> {
-        if let (Scope::Tree, Some(shepherd)) = (scope, self.shepherd.get()) {
-            tree::signal_descendants(shepherd, signal);
+        if let (Scope::Tree, Some(root)) = (scope, self.tree.get()) {
+            tree::signal_descendants(root, signal);
         } else if let (None, Some(pid)) = (self.exit(), Pid::from_raw(self.info.borrow().pid as i32)) {
             // It may have ended this instant, which serves the caller as well.
             let _ = rustix::process::kill_process(pid, signal);

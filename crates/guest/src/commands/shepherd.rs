@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{io, process};
 
 use hibernal_protocol::frame::blocking::send;
-use hibernal_protocol::{CommandSpec, ExitStatus, Failure, FailureKind, Input, Reply};
+use hibernal_protocol::{CommandSpec, End, ExitStatus, Failure, FailureKind, Input, Reply};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid, WaitOptions, WaitStatus};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ use crate::worker;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A shepherd sends `Reply<Started>`, later the [`ExitStatus`], and ends with its last descendant.
+/// A shepherd sends `Reply<Started>`, later the [`ExitStatus`], and `End` when its last descendant is gone.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Started {
     pub(super) pid: u32,
@@ -46,7 +46,7 @@ pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> R
         match rustix::process::wait(WaitOptions::empty()) {
             Ok(Some((ended, status))) if ended == pid => send(guest, &exit_status(status))?,
             Ok(_) | Err(Errno::INTR) => {}
-            Err(_) => return Ok(()),
+            Err(_) => return Ok(send(guest, &End)?),
         }
     }
 }

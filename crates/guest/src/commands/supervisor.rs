@@ -9,10 +9,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use hibernal_protocol::frame::{self, Stream};
 use hibernal_protocol::{
-    CommandInfo, CommandSpec, Exit, ExitReason, ExitStatus, Failure, FailureKind, Input, Reply, Timeout,
+    CommandInfo, CommandSpec, End, Exit, ExitReason, ExitStatus, Failure, FailureKind, Input, Reply, Timeout,
 };
 use rustix::process::{Pid, Signal};
-use tokio::io::AsyncReadExt;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -43,8 +42,10 @@ pub(crate) async fn start(guest: &Rc<Guest>, spec: CommandSpec) -> Reply<Listene
                 let command = supervisor.run(&mut shepherd).await;
                 drop(place);
                 // Daemons may be left, which a signal to the tree should still reach.
-                drop(shepherd.socket.read_u8().await);
-                command.shepherd.set(None);
+                match frame::receive::<End>(&mut shepherd.socket).await {
+                    Ok(End) => command.tree.set(None),
+                    Err(_) => command.lose_shepherd(),
+                }
             }
             Err(failure) => drop(started.send(Err(failure))),
         }
@@ -126,8 +127,8 @@ impl<'a> Supervisor<'a> {
         if let Ok(status) = frame::receive(&mut shepherd.socket).await {
             return status;
         }
-        // Something killed the shepherd. If the command still lives, it is now the guest's own child.
-        self.command.shepherd.set(None);
+        // The shepherd was killed, as some must be for a dump. If the command still lives, it is now the guest's own child.
+        self.command.lose_shepherd();
         let pid = Pid::from_raw(self.command.info.borrow().pid as i32);
         let mut status = self.command.orphan_status.subscribe();
         if pid.is_some_and(|pid| rustix::process::test_kill_process(pid).is_ok()) {

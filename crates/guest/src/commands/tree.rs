@@ -8,7 +8,15 @@ use rustix::process::{Pid, Signal, kill_process};
 /// A bound on the search, in case something outside the tree keeps continuing it.
 const ROUNDS: usize = 64;
 
-pub(super) fn signal_descendants(root: Pid, signal: Signal) {
+/// How to tell what a command has started.
+#[derive(Clone, Copy)]
+pub(super) enum Root {
+    Shepherd(Pid),
+    /// For a command that has lost its shepherd. It misses daemons that have left both session and parent.
+    Session(Pid),
+}
+
+pub(super) fn signal_descendants(root: Root, signal: Signal) {
     let mut found = HashSet::new();
     if signal == Signal::KILL {
         // Killing makes room for the survivors to fork, so the tree is stopped until it no longer grows.
@@ -23,25 +31,28 @@ pub(super) fn signal_descendants(root: Pid, signal: Signal) {
     send(descendants(root), signal);
 }
 
-fn send(pids: Vec<Pid>, signal: Signal) {
+fn send(pids: impl IntoIterator<Item = Pid>, signal: Signal) {
     for pid in pids {
         // It fails only for a process that has ended.
         let _ = kill_process(pid, signal);
     }
 }
 
-fn descendants(root: Pid) -> Vec<Pid> {
-    let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+fn descendants(root: Root) -> HashSet<Pid> {
+    let (mut children, mut found) = (HashMap::<Pid, Vec<Pid>>::new(), HashSet::new());
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         if let Some(pid) = entry.file_name().to_str().and_then(parse_pid)
             && let Ok(stat) = fs::read(entry.path().join("stat"))
-            && let Some(parent) = parent_in(&String::from_utf8_lossy(&stat))
+            && let Some((parent, session)) = lineage(&String::from_utf8_lossy(&stat))
         {
             children.entry(parent).or_default().push(pid);
+            match root {
+                Root::Shepherd(shepherd) => found.extend((parent == shepherd).then_some(pid)),
+                Root::Session(leader) => found.extend((session == leader).then_some(pid)),
+            }
         }
     }
-    let mut found = Vec::new();
-    let mut pending = vec![root];
+    let mut pending: Vec<_> = found.iter().copied().collect();
     while let Some(parent) = pending.pop() {
         let generation = children.remove(&parent).unwrap_or_default();
         found.extend(&generation);
@@ -54,9 +65,10 @@ fn parse_pid(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok()?)
 }
 
-/// The line reads `pid (name) state parent ...`, and the name may hold anything.
-fn parent_in(stat: &str) -> Option<Pid> {
-    parse_pid(stat.rsplit_once(')')?.1.split_whitespace().nth(1)?)
+/// The line reads `pid (name) state parent group session ...`, and the name may hold anything.
+fn lineage(stat: &str) -> Option<(Pid, Pid)> {
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    parse_pid(fields.nth(1)?).zip(parse_pid(fields.nth(1)?))
 }
 
 #[cfg(test)]
@@ -65,6 +77,6 @@ mod tests {
 
     #[test]
     fn process_name_cannot_fake_a_parent() {
-        assert_eq!(parent_in("12 (a) S 1 (b) R 34 12 12"), Pid::from_raw(34));
+        assert_eq!(lineage("12 (a) S 1 (b) R 34 12 56"), Pid::from_raw(34).zip(Pid::from_raw(56)));
     }
 }

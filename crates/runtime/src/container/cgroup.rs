@@ -318,17 +318,16 @@ impl Cgroup {
         list.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
     }
 
-    /// CRIU would spend its whole timeout on finding this out, and could not be interrupted meanwhile.
-    pub(super) fn require_untraced(&self) -> Result<()> {
-        for pid in self.processes(WORK) {
-            let status = read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
-            let name = status.lines().next().unwrap_or_default().trim_start_matches("Name:\t");
-            ensure!(
-                status.is_empty() || status.contains("\nTracerPid:\t0\n"),
-                "{name:?} is being traced, as by a debugger"
-            );
-        }
-        Ok(())
+    pub(super) fn workload(&self) -> Vec<Pid> {
+        self.processes(WORK)
+    }
+
+    /// Ends one child of the guest while the rest of the workload stays frozen, and waits until it is reaped.
+    pub(super) fn kill_frozen(&self, pid: Pid) -> Result<()> {
+        rustix::process::kill_process(pid, Signal::KILL)?;
+        // On v1 it cannot even die where it is. On v2 it may be gone already.
+        drop(write(self.freezer().join(GUEST).join("cgroup.procs"), pid.as_raw_pid()));
+        wait_until("a process to end", || Ok(rustix::process::test_kill_process(pid).is_err()))
     }
 
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.

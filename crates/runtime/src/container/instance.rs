@@ -22,10 +22,12 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
-use super::{Shared, launch, mounts};
+use super::{Shared, launch, mounts, processes};
 use crate::{Instance, Limits, Usage};
 
 const CRIU_MEMORY: u64 = 256 << 20;
+/// What the kernel and CRIU hold beyond the restored memory itself, when the restore is all but done.
+const CRIU_REST: u64 = 16 << 20;
 const SETTLE_AFTER: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -35,8 +37,8 @@ pub(super) struct Container {
     pidfd: AsyncFd<OwnedFd>,
     cgroup: Cgroup,
     shared: Arc<Shared>,
-    /// The limits of a restored container whose guest is still among the workload.
-    unsettled: Mutex<Option<Limits>>,
+    /// Whether the guest of a restored container is still among the workload.
+    unsettled: Mutex<bool>,
 }
 
 impl Container {
@@ -59,29 +61,33 @@ impl Container {
         self.with_cgroup(move |cgroup| cgroup.set_limits(roomy, &cpus)).await
     }
 
+    /// Before anything runs. CRIU is still there, so a workload that was at its limit gets a little more.
+    pub(super) async fn end_limits(&self, limits: Limits) -> Result<()> {
+        let memory_bytes = limits.memory_bytes.max(self.cgroup.usage()?.memory_bytes + CRIU_REST);
+        self.with_cgroup(self.limiter(Limits { memory_bytes, ..limits })?).await
+    }
+
     /// Moving a process between cgroups takes milliseconds and holds up every new command, so the first goes
     /// ahead of it.
-    pub(super) fn settle_soon(self: &Arc<Self>, limits: Limits) {
-        if let Ok(mut unsettled) = self.unsettled.try_lock() {
-            *unsettled = Some(limits);
-        }
+    pub(super) async fn settle_soon(self: &Arc<Self>) {
+        *self.unsettled.lock().await = true;
         let this = self.clone();
         tokio::spawn(async move {
             tokio::time::sleep(SETTLE_AFTER).await;
             if let Err(error) = this.settle().await
                 && this.is_alive()
             {
-                tracing::error!("cannot limit a restored sandbox: {error:#}");
+                tracing::error!("cannot move a restored guest to its cgroup: {error:#}");
             }
         });
     }
 
     async fn settle(&self) -> Result<()> {
         let mut unsettled = self.unsettled.lock().await;
-        if let Some(limits) = *unsettled {
-            let (pid, limit) = (self.pid, self.limiter(limits)?);
-            self.with_cgroup(move |cgroup| cgroup.house_guest(pid).and_then(|()| limit(cgroup))).await?;
-            *unsettled = None;
+        if *unsettled {
+            let pid = self.pid;
+            self.with_cgroup(move |cgroup| cgroup.house_guest(pid)).await?;
+            *unsettled = false;
         }
         Ok(())
     }
@@ -170,9 +176,11 @@ impl Instance for Container {
     }
 
     async fn dump(&self, image: &Path) -> Result<()> {
+        let guest = self.pid;
+        self.with_cgroup(move |cgroup| processes::prepare_for_dump(&cgroup, guest)).await?;
         self.hang_up().await?;
         let dumped = async {
-            self.with_cgroup(|cgroup| cgroup.require_untraced().and_then(|()| cgroup.freeze_guest())).await?;
+            self.with_cgroup(|cgroup| cgroup.freeze_guest()).await?;
             self.shared.criu.dump(self.pid, &self.cgroup, image).await
         };
         let dumped = dumped.await;
@@ -184,7 +192,6 @@ impl Instance for Container {
     }
 
     async fn set_limits(&self, limits: Limits) -> Result<()> {
-        self.settle().await?;
         self.with_cgroup(self.limiter(limits)?).await
     }
 
@@ -207,7 +214,7 @@ impl Instance for Container {
     }
 
     async fn stop(&self) -> Result<()> {
-        self.unsettled.lock().await.take();
+        *self.unsettled.lock().await = false;
         // It fails only if the guest has ended already.
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.with_cgroup(|cgroup| cgroup.kill()).await?;

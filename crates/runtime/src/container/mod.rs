@@ -7,6 +7,7 @@ mod helper;
 mod instance;
 mod launch;
 mod mounts;
+mod processes;
 mod restore;
 mod seccomp;
 mod unpack;
@@ -131,6 +132,11 @@ impl Runtime for Containers {
     ) -> Result<Arc<dyn Instance>> {
         let cgroup = Cgroup::new(&self.hierarchies, name);
         self.or_clean_up(self.revive(&cgroup, layers, limits, image, wiring).await, cgroup).await
+    }
+
+    fn unrun(&self) -> Vec<String> {
+        let files = fs::read_dir(self.unrun_directory()).into_iter().flatten().flatten();
+        files.filter_map(|file| file.file_name().into_string().ok()).collect()
     }
 
     async fn check_hibernation(&self) -> Result<String> {

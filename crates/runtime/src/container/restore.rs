@@ -1,7 +1,7 @@
 //! Bringing a container back from its memory image, and finding out whether that works here.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -24,7 +24,8 @@ impl Containers {
         image: &Path,
         wiring: Wiring<'_>,
     ) -> Result<Arc<Container>> {
-        let fresh = cgroup.clone();
+        let (fresh, unrun) = (cgroup.clone(), self.unrun_directory().join(cgroup.name()));
+        fs::create_dir_all(self.unrun_directory()).and_then(|()| fs::write(&unrun, ""))?;
         spawn_blocking(move || fresh.create()).await?.context("cannot make the sandbox's cgroups")?;
         let run = self.shared.criu.restore(layers, cgroup, image).await?;
         let restored = async {
@@ -32,20 +33,29 @@ impl Containers {
             let container = Container::new(pid, cgroup.clone(), self.shared.clone())?;
             // CRIU restores the mounts meanwhile. It needs the network only for the sockets that follow.
             run.proceed().await?;
-            let sysctls = async {
-                let mut command =
+            let network = async {
+                let mut sysctls =
                     tokio::process::Command::from(helper::command(helper::SYSCTLS, &pid.as_raw_pid())?);
-                helper::answer(command.output().await?)
+                helper::answer(sysctls.output().await?)?;
+                wiring(container.network_namespace()?).await
             };
-            let limits = container.begin_limits(limits);
-            tokio::try_join!(wiring(container.network_namespace()?), sysctls, limits)?;
-            run.complete().await?;
-            Ok(container)
+            tokio::try_join!(network, container.begin_limits(limits))?;
+            // The last step at which CRIU still gives up if the server is gone.
+            run.reach("post-restore").await?;
+            container.end_limits(limits).await?;
+            fs::remove_file(&unrun)?;
+            run.proceed().await?;
+            run.complete().await.map(|()| container)
         };
         let restored = restored.await;
         let container = run.finish(restored).await?;
-        container.settle_soon(limits);
+        container.settle_soon().await;
         Ok(container)
+    }
+
+    /// Holds a file for each restore that has not yet let a process run. A reboot empties it.
+    pub(super) fn unrun_directory(&self) -> PathBuf {
+        self.shared.criu.home().join("unrun")
     }
 
     /// CRIU's own check passes on versions that then fail on every container, so this does the real thing.

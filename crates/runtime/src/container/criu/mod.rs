@@ -110,12 +110,15 @@ impl Criu {
                 .map(|(at, _)| format!("mnt[{0}]:{0}", at.display()))
                 .collect(),
             largest_deleted_file: u32::MAX,
+            // A deleted file of the template looks linked elsewhere, and is kept only once linking has been tried.
+            link_remap: true,
             skip_unaccepted_connections: true,
             ..Options::default()
         };
         let run = self.start(rpc::DUMP, options, cgroup, image, None).await?;
         let result = run.connection.next().await.map(drop);
-        run.finish(result).await
+        run.finish(result).await?;
+        require_no_linked_remap(image).await
     }
 
     /// Returns at the first step of the restore.
@@ -235,6 +238,34 @@ pub fn version(program: &Path) -> Result<String> {
     version
         .map(|version| format!("CRIU {version}"))
         .with_context(|| format!("{} is not CRIU", program.display()))
+}
+
+/// For an open file that was deleted but has another name, CRIU makes a link on which the image depends, and
+/// removes it again when it leaves the processes alive.
+async fn require_no_linked_remap(image: &Path) -> Result<()> {
+    #[derive(prost::Message)]
+    struct Remap {
+        #[prost(int32, tag = "3")]
+        kind: i32,
+    }
+    const LINKED: i32 = 0;
+    let contents = match tokio::fs::read(image.join("remap-fpath.img")).await {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+        result => result?,
+    };
+    // Two magic numbers, and then each entry after its length.
+    let mut rest = contents.get(8..).unwrap_or_default();
+    while let Some((length, after)) = rest.split_first_chunk() {
+        let entry;
+        (entry, rest) = after
+            .split_at_checked(u32::from_ne_bytes(*length) as usize)
+            .context("CRIU's image is cut short")?;
+        ensure!(
+            <Remap as prost::Message>::decode(entry)?.kind != LINKED,
+            "a process holds a file open that was deleted, but has another name"
+        );
+    }
+    Ok(())
 }
 
 fn first_errors(log: &str) -> Option<String> {

@@ -36,6 +36,8 @@ pub(super) struct Options {
     pub(super) root: Option<String>,
     #[prost(int32, required, tag = "17")]
     pub(super) work_directory: i32,
+    #[prost(bool, tag = "18")]
+    pub(super) link_remap: bool,
     #[prost(uint32, tag = "20")]
     pub(super) cpu_checks: u32,
     #[prost(int32, optional, tag = "34")]

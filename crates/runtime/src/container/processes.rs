@@ -1,0 +1,68 @@
+//! Gets a frozen workload's processes into a shape that CRIU can restore, or says why that cannot be done.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail};
+use rustix::process::Pid;
+
+use super::cgroup::Cgroup;
+
+struct Process {
+    name: String,
+    parent: i32,
+    session: i32,
+    is_traced: bool,
+}
+
+fn read(pid: Pid) -> Option<(i32, Process)> {
+    let status = std::fs::read(format!("/proc/{}/status", pid.as_raw_pid())).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.split('\t').nth(1));
+    let number = |name| field(name)?.parse().ok();
+    let process = Process {
+        name: field("Name:")?.into(),
+        parent: number("PPid:")?,
+        session: number("NSsid:")?,
+        is_traced: number("TracerPid:")? != 0,
+    };
+    Some((pid.as_raw_pid(), process))
+}
+
+/// CRIU dumps such a process without complaint, and then cannot restore it. It can rebuild a session whose
+/// leader is elsewhere only for a child of PID 1, and an orphan that a subreaper has adopted is none.
+fn is_stranded(all: &HashMap<i32, Process>, pid: i32, guest: i32) -> bool {
+    let process = &all[&pid];
+    let mut line = std::iter::successors(Some(pid), |pid| all.get(pid).map(|process| process.parent));
+    process.parent != guest
+        && all.get(&process.parent).is_some_and(|parent| parent.session != process.session)
+        && !line.any(|ancestor| ancestor == process.session)
+}
+
+fn program(pid: i32) -> Option<(u64, u64)> {
+    std::fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()))
+}
+
+/// Blocks. The guest must be able to run, and goes on without any shepherd that this ends.
+pub(super) fn prepare_for_dump(cgroup: &Cgroup, guest: Pid) -> Result<()> {
+    loop {
+        let (all, guest): (HashMap<_, _>, _) =
+            (cgroup.workload().into_iter().filter_map(read).collect(), guest.as_raw_pid());
+        // CRIU would spend its whole timeout on finding this out, and could not be interrupted meanwhile.
+        if let Some(traced) = all.values().find(|process| process.is_traced) {
+            bail!("{:?} is being traced, as by a debugger", traced.name);
+        }
+        let Some((_, orphan)) = all.iter().find(|(pid, _)| is_stranded(&all, **pid, guest)) else {
+            return Ok(());
+        };
+        let is_shepherd = all[&orphan.parent].parent == guest && program(orphan.parent) == program(guest);
+        match Pid::from_raw(orphan.parent).filter(|_| is_shepherd) {
+            Some(shepherd) => cgroup.kill_frozen(shepherd)?,
+            None => bail!(
+                "{:?} is an orphan of another session under {:?}",
+                orphan.name,
+                all[&orphan.parent].name
+            ),
+        }
+    }
+}

@@ -14,7 +14,7 @@ from harness.server import Box
 from .subjects import Native
 from .timing import alternate, heading, row
 
-ROUNDS = 15
+ROUNDS = 10
 DEVICES = ["null", "zero", "full", "random", "urandom", "tty"]
 HOLD = """exec python -S -c 'import time; heap = b"x" * {}; open("/tmp/full", "w"); time.sleep(9999)'"""
 
@@ -35,7 +35,7 @@ def bare_restore(box: Box, stage: Path) -> float:
     (image,), (disk,), (template,) = map(server.subvolumes, ["images", "disks", "templates"])
     guest = server.directory / "guests" / json.loads((image / "hibernal.json").read_text())["guest"]
     sh(f"""cd {stage}; rm -rf upper work pid; cp -a {disk}/upper .; mkdir -p work root; cp {guest} guest
-        mount -t overlay none -o lowerdir={template}/root,upperdir=upper,workdir=work,index=off root""")
+        mount -t overlay none root -o nodev,noatime,lowerdir={template}/root,upperdir=upper,workdir=work""")
     outside = {f"/dev/{name}": f"/dev/{name}" for name in DEVICES} | {
         "/dev/.hibernal/guest": f"{stage}/guest"
     }
@@ -46,8 +46,10 @@ def bare_restore(box: Box, stage: Path) -> float:
     command += [f"--external=mnt[{inside}]:{source}" for inside, source in outside.items()]
     try:
         began = perf_counter()
-        subprocess.run(command, check=True)
+        done = subprocess.run(command)
         took = perf_counter() - began
+        if done.returncode != 0:
+            raise RuntimeError(f"CRIU failed:\n{(stage / 'log').read_text()}")
         pid = int((stage / "pid").read_text())
         os.kill(pid, signal.SIGKILL)
         until(lambda: not Path(f"/proc/{pid}").exists())

@@ -249,7 +249,10 @@ def test_program_that_was_upgraded_while_running_comes_back(box: Box) -> None:
     ("setup", "phrase"),
     [
         ("held = open('a', 'w'); os.link('a', 'b'); os.unlink('a')", "another name"),
-        ("import ctypes; ctypes.CDLL(None).prctl(36, 1); os.system('setsid sh -c \"sleep 999 &\"')", "orphan"),
+        (
+            "import ctypes; ctypes.CDLL(None).prctl(36, 1); os.system('setsid sh -c \"sleep 999 &\"')",
+            "orphan",
+        ),
     ],
     ids=["linked", "subreaper"],
 )

@@ -35,13 +35,15 @@ pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> R
 
     let groups = accounts.groups_of(&user);
     let pid = worker::spawn_until_exec(&mut || {
-        let Err(error) = become_command(spec, &user, &groups, &cwd, &stdio);
+        // Sent from here, since the command may kill its shepherd before that runs again.
+        let started = Started { pid: process::id(), user: user.name.clone() };
+        let Err(error) = send(guest, &Reply::Ok(started))
+            .and_then(|()| become_command(spec, &user, &groups, &cwd, &stdio));
         eprintln!("cannot run {}: {error}", spec.argv.first().map_or("", String::as_str));
         if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
     });
     let pid = pid.map_err(worker::fork_failure)?;
     drop(stdio);
-    send(guest, &Reply::Ok(Started { pid: pid.as_raw_pid() as u32, user: user.name }))?;
     loop {
         match rustix::process::wait(WaitOptions::empty()) {
             Ok(Some((ended, status))) if ended == pid => send(guest, &exit_status(status))?,

@@ -90,9 +90,10 @@ pub(super) fn run(spec: Spec) -> Result<()> {
 fn become_guest(mounts: Mounts, doors: &[[File; 2]], listener_slot: OwnedFd) -> Result<Infallible> {
     rustix::process::setsid()?;
     // A signal that the server ignores, as under nohup, would stay ignored in every command.
+    // glibc's wrappers would refuse the two that its own posix_spawn leaves ignored.
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action needs no handler. Signals that cannot be changed are refused.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // SAFETY: the kernel's `struct sigaction` fits in these zeros, which mean the default action.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>()) };
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     join_cgroups(doors).context("cannot join the cgroups")?;

@@ -236,6 +236,14 @@ def test_orphans_and_daemons_come_back_and_a_signal_still_reaches_a_commands_chi
     until(lambda: box.out("pgrep -a sleep | cut -d' ' -f3").split() == ["901", "902"])
 
 
+def test_workload_that_spawns_without_rest_can_be_hibernated_at_any_instant(box: Box) -> None:
+    command = box.spawn("while :; do /bin/true; done", timeout_seconds=60)
+    for _ in range(25):
+        box.pause("hibernated")
+        box.resume()
+    assert (box.info()["recovery"], box.call("GET", f"commands/{command}")["exit"]) == (None, None)
+
+
 def test_program_that_was_upgraded_while_running_comes_back(box: Box) -> None:
     command = box.spawn("exec tail -f /dev/null")
     until(lambda: box.run("pgrep tail").code == 0)

@@ -64,7 +64,11 @@ impl Turn {
         // After a power cut, running and frozen come to the same thing.
         let is_freeze_or_thaw =
             before.state != record.state && before.state.has_processes() && record.state.has_processes();
-        let survives = if is_freeze_or_thaw { Survives::ServerCrash } else { Survives::PowerCut };
+        // And so does an image that has been opened.
+        let is_restore =
+            before.memory.as_ref().is_some_and(|image| image.opened) && record.state == State::Running;
+        let survives =
+            if is_freeze_or_thaw || is_restore { Survives::ServerCrash } else { Survives::PowerCut };
         self.engine.catalog.commit_to(survives, changes).await?;
         lost.into_iter().filter(|id| *id != before.disk).for_each(|id| self.engine.janitor.dispose(id));
         self.engine.schedule.notice(record.due_at());

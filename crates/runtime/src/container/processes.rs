@@ -2,11 +2,16 @@
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rustix::process::Pid;
 
 use super::cgroup::Cgroup;
+
+/// How long a workload that was caught at a bad instant runs on, and how often.
+const NUDGE: Duration = Duration::from_micros(500);
+const MOST_NUDGES: u32 = 100;
 
 struct Process {
     name: String,
@@ -39,18 +44,35 @@ fn is_stranded(all: &HashMap<i32, Process>, pid: i32, guest: i32) -> bool {
         && !line.any(|ancestor| ancestor == process.session)
 }
 
+/// As a child of `vfork` does until its `exec`. CRIU would stop it there, and wait in vain for its parent.
+fn share_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: this comparison takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
+}
+
 fn program(pid: i32) -> Option<(u64, u64)> {
     std::fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// Blocks. The guest must be able to run, and goes on without any shepherd that this ends.
 pub(super) fn prepare_for_dump(cgroup: &Cgroup, guest: Pid) -> Result<()> {
+    let mut nudges = 0..MOST_NUDGES;
     loop {
         let (all, guest): (HashMap<_, _>, _) =
             (cgroup.workload().into_iter().filter_map(read).collect(), guest.as_raw_pid());
         // CRIU would spend its whole timeout on finding this out, and could not be interrupted meanwhile.
         if let Some(traced) = all.values().find(|process| process.is_traced) {
             bail!("{:?} is being traced, as by a debugger", traced.name);
+        }
+        if let Some((_, child)) =
+            all.iter().find(|(pid, process)| program(**pid).is_some() && share_memory(**pid, process.parent))
+        {
+            ensure!(nudges.next().is_some(), "{:?} shares its parent's memory", child.name);
+            cgroup.thaw()?;
+            std::thread::sleep(NUDGE);
+            cgroup.freeze()?;
+            continue;
         }
         let Some((_, orphan)) = all.iter().find(|(pid, _)| is_stranded(&all, **pid, guest)) else {
             return Ok(());

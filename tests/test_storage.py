@@ -66,6 +66,16 @@ def test_loop_file_grows_as_sandboxes_fill_it_and_purging_frees_all(another_serv
     until(lambda: server.call("GET", "status")["pool_free_bytes"] > first)
 
 
+def test_loop_file_grows_for_data_that_is_still_in_the_page_cache(another_server: Start) -> None:
+    server = another_server("--spares=0")
+    first = server.call("GET", "status")["pool_bytes"]
+    box = server.create()
+    # This leaves a little more than the 4 GiB at which the file grows.
+    box.out("fallocate -l 3900M most")
+    box.out("head -c 300000000 /dev/zero >cached")
+    until(lambda: server.call("GET", "status")["pool_bytes"] > first, 10)
+
+
 @pytest.fixture
 def small_disk(scratch: Path, request: pytest.FixtureRequest) -> Iterator[Path]:
     path = scratch / "small"

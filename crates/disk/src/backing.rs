@@ -115,9 +115,10 @@ impl Backing {
         }
     }
 
-    pub(crate) fn maintain(&self, root: &Path) -> Result<()> {
+    /// `unwritten` is the data that sandboxes have written, and that btrfs still counts as free space.
+    pub(crate) fn maintain(&self, root: &Path, unwritten: u64) -> Result<()> {
         match self {
-            Self::Loop(file) => file.grow_if_short(root),
+            Self::Loop(file) => file.grow_if_short(root, unwritten),
             Self::Directory | Self::Device(_) => Ok(()),
         }
     }
@@ -176,10 +177,10 @@ impl LoopFile {
         Ok(devices.lines().next().context("the pool's file has no loop device")?.trim().into())
     }
 
-    fn grow_if_short(&self, root: &Path) -> Result<()> {
+    fn grow_if_short(&self, root: &Path, unwritten: u64) -> Result<()> {
         let _alone = self.growing.lock().unwrap_or_else(PoisonError::into_inner);
         let pool = space(root)?;
-        if pool.free >= HEADROOM {
+        if pool.free >= HEADROOM + unwritten {
             return Ok(());
         }
         let size = self.path.metadata()?.len();

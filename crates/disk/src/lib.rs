@@ -119,7 +119,8 @@ impl Pool {
 
     /// Grows a loop file that is running short, and returns the space in the pool.
     pub fn maintain(&self) -> Result<Space> {
-        self.backing.maintain(&self.root).context("cannot grow the pool")?;
+        let unwritten = Qgroup::POOL.usage(&self.qgroups)?.unwritten;
+        self.backing.maintain(&self.root, unwritten).context("cannot grow the pool")?;
         self.ceiling.fit()?;
         self.space()
     }

@@ -35,8 +35,9 @@ boot() {
     # Measuring the emulated clock can hang the boot. It ticks as the host's does.
     local clock
     clock=$(awk '/^cpu MHz/ { printf "tsc=reliable tsc_early_khz=%d", $4 * 1000; exit }' /proc/cpuinfo)
+    # With a thread for each CPU, one can run a stale int3 while the kernel patches itself, which is a panic.
     timeout --foreground 30m qemu-system-x86_64 -nodefaults -no-user-config -display none -nic none -no-reboot \
-        -machine q35 -accel tcg,thread=multi -cpu Nehalem -smp 2 -m 3G \
+        -machine q35 -accel tcg,thread=single -cpu Nehalem -smp 2 -m 3G \
         -kernel $lab/kernel/vmlinuz -initrd $lab/kernel/initramfs \
         -append "console=ttyS0 loglevel=5 oops=panic panic=-1 cgroup_no_v1=all $speed $clock checkout=\"$PWD\" stage=$stage" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \

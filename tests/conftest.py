@@ -8,6 +8,8 @@ import pytest
 from e2b import Sandbox
 
 from harness import BASE, ROOT, kernel, require_isolation, sh, until
+from harness.hosts import Hosts
+from harness.s3 import Minio, Mock
 from harness.server import Box, Server
 from harness.world import World
 
@@ -101,3 +103,36 @@ def another_server(server: Server, scratch: Path, tiny_root: Path) -> Iterator[C
         other.close()
         assert kernel.cgroups(other.owner) == []
         shutil.rmtree(other.directory)
+
+
+@pytest.fixture(scope="session")
+def small_root(scratch: Path, tiny_root: Path) -> Path:
+    """A tar of the tiny root with Python, and with files in /play to change."""
+    root, libraries = scratch / "small", "ld-linux* libc.so* libm.so* libz.so* libexpat.so* libsqlite3.so*"
+    members = ["./usr/bin/python3*", "./usr/lib/python3.11", *(f"./usr/lib/*/{it}" for it in libraries.split())]
+    sh(f"""set -f; cp -a {tiny_root} {root}; cd {root}
+        tar -xf {BASE} --wildcards --exclude=test --exclude='config-*' {" ".join(members)}
+        ln -s usr/lib lib; ln -s $(dirname $(find usr/lib -name libc.so.6)) lib64; ln -s /usr/bin/python3 bin/python
+        for directory in play/{{a,b}}/{{a,b,c}}; do
+            mkdir -p $directory; seq 3000 >$directory/a; echo $directory >$directory/b
+        done
+        mkdir workspace; tar -cf {root}.tar .""")
+    return root.with_suffix(".tar")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--minio", action="store_true", help="keep the stores in MinIO, and not in a mock of S3")
+
+
+@pytest.fixture
+def hosts(request: pytest.FixtureRequest, scratch: Path, small_root: Path) -> Iterator[Hosts]:
+    """Starts servers that share a new bucket, and whose base template is the small root."""
+    directory = Path(tempfile.mkdtemp(dir=scratch))
+    backend = Minio(directory) if request.config.getoption("minio") else Mock()
+    hosts = Hosts(directory, backend, small_root)
+    yield hosts
+    try:
+        hosts.close()
+    finally:
+        backend.close()
+    shutil.rmtree(directory)

@@ -52,12 +52,13 @@ class Server:
             self.port: int = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        self.variables: dict[str, str] = {}
         self.process: subprocess.Popen[bytes]
 
     def launch(self, *flags: str, crash_at: str = "") -> None:
         """Returns as soon as the server answers."""
         command = [str(BINARY), "serve", f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
-        env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at}
+        env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at} | self.variables
         with self.log.open("ab") as log:
             self.process = subprocess.Popen([*command, *self.flags, *flags], env=env, stderr=log)
         until(self._is_up, 120)
@@ -150,7 +151,7 @@ class Server:
         while found := self.call("GET", "snapshots")["snapshots"]:
             for snapshot in found:
                 self.http.delete(f"/api/snapshots/{snapshot['id']}")
-        while found := self.list(state="running,frozen,hibernated,stopped,removed"):
+        while found := self.list(state="running,frozen,hibernated,stopped,archived,removed"):
             for sandbox in found:
                 self.http.delete(f"/api/sandboxes/{sandbox['id']}?purge=true")
 
@@ -205,6 +206,13 @@ class Box:
         if forks["errors"]:
             raise Refused(forks["errors"][0])
         return [Box(self.server, fork["id"]) for fork in forks["sandboxes"]]
+
+    def save(self) -> str:
+        return str(self.call("POST", "saves")["id"])
+
+    def history(self) -> list[str]:
+        """Newest first."""
+        return [save["id"] for save in self.call("GET", "saves")]
 
     def roll_back(self, point: str) -> str:
         return str(self.call("POST", "rollback", json={"to": point})["undo"]["id"])

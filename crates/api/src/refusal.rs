@@ -35,7 +35,7 @@ impl From<Error> for Refusal {
     fn from(Error { kind, message }: Error) -> Self {
         let status = match kind {
             ErrorKind::Invalid | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
-            ErrorKind::CannotDump => StatusCode::UNPROCESSABLE_ENTITY,
+            ErrorKind::CannotDump | ErrorKind::Damaged => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorKind::NoSandbox | ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::AlreadyExists | ErrorKind::Conflict | ErrorKind::Asleep | ErrorKind::Interrupted => {
                 StatusCode::CONFLICT

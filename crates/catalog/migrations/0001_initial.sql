@@ -38,6 +38,7 @@ CREATE TABLE sandboxes (
     template_name TEXT NOT NULL,
     parent TEXT,
     created_at BIGINT NOT NULL,
+    changed_at BIGINT NOT NULL,
     due_at BIGINT,
     record TEXT NOT NULL
 );
@@ -45,7 +46,7 @@ CREATE UNIQUE INDEX sandboxes_own_their_name ON sandboxes (team, name)
     WHERE name IS NOT NULL AND state <> 'removed' AND state <> 'purged';
 CREATE INDEX sandboxes_by_name ON sandboxes (team, name) WHERE name IS NOT NULL;
 CREATE INDEX sandboxes_by_age ON sandboxes (team, created_at, id);
-CREATE INDEX sandboxes_by_state ON sandboxes (node, state);
+CREATE INDEX sandboxes_by_state ON sandboxes (node, state, changed_at);
 CREATE INDEX sandboxes_by_template ON sandboxes (template);
 CREATE INDEX sandboxes_by_due ON sandboxes (node, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX sandboxes_by_parent ON sandboxes (parent) WHERE parent IS NOT NULL;
@@ -99,4 +100,24 @@ CREATE TABLE disposable_subvolumes (
     node TEXT NOT NULL,
     id BIGINT NOT NULL,
     PRIMARY KEY (node, id)
+);
+
+-- What a node knows of its store: which one it is, and the node's claim to it.
+CREATE TABLE memberships (
+    node TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+);
+
+-- What has changed since its last save, or has gone and must leave the store too. Written with the change itself.
+CREATE TABLE unsaved (
+    node TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    marked_at BIGINT NOT NULL,
+    PRIMARY KEY (node, subject)
+);
+
+-- The save from which a subvolume's next one starts, or from which it is fetched if it is not in the pool.
+CREATE TABLE stored_subvolumes (
+    id BIGINT PRIMARY KEY,
+    record TEXT NOT NULL
 );

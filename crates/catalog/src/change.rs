@@ -20,8 +20,14 @@ pub enum Change {
     },
     /// Replaces the team's key of the same name.
     PutKey(ApiKey),
-    /// Takes the name from any template that has it.
+    DeleteKey {
+        team: TeamId,
+        name: String,
+    },
+    /// Takes the name from any template that has it. The template itself may be there already.
     AddTemplate(Template),
+    /// Adds it without its name, unless it is there already.
+    AddRetiredTemplate(Template),
     RetireTemplate {
         team: TeamId,
         name: String,
@@ -57,6 +63,21 @@ pub enum Change {
     DeleteSnapshot(SnapshotId),
     MarkDisposable(NodeId, SubvolumeId),
     UnmarkDisposable(NodeId, SubvolumeId),
+    /// This record and the next are JSON that only the engine reads.
+    PutMembership(NodeId, String),
+    PutStored(SubvolumeId, String),
+    ForgetStored(SubvolumeId),
+    MarkUnsaved(Mark),
+    /// Leaves a later mark in place.
+    ClearUnsaved(Mark),
+}
+
+/// A change that the store has still to learn of.
+#[derive(Debug, Clone)]
+pub struct Mark {
+    pub node: NodeId,
+    pub subject: String,
+    pub at: Timestamp,
 }
 
 impl Change {
@@ -75,20 +96,21 @@ impl Change {
             .bind(&key.hash)
             .bind(key.team.as_str())
             .bind(&key.name),
+            Self::DeleteKey { team, name } => {
+                query("DELETE FROM api_keys WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
+            }
             Self::AddTemplate(template) => {
                 retire_template(&template.team, &template.name).execute(&mut *db).await?;
-                query("INSERT INTO templates (id, team, name, record) VALUES ($1, $2, $3, $4)")
-                    .bind(template.id.column())
-                    .bind(template.team.as_str())
-                    .bind(&template.name)
-                    .bind(json(template)?)
+                add_template(template)?.execute(&mut *db).await?;
+                query("UPDATE templates SET name = $2 WHERE id = $1").bind(template.id.column()).bind(&template.name)
             }
+            Self::AddRetiredTemplate(template) => add_template(template)?,
             Self::RetireTemplate { team, name } => retire_template(team, name),
             Self::DeleteTemplate(id) => query("DELETE FROM templates WHERE id = $1").bind(id.column()),
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::UpdateSandbox(sandbox) => bind_sandbox(
                 "UPDATE sandboxes SET node = $2, generation = $3, name = $4, state = $5, template = $6,
-                 due_at = $7, record = $8, template_name = $9 WHERE id = $1",
+                 due_at = $7, record = $8, template_name = $9, changed_at = $10 WHERE id = $1",
                 sandbox,
             )?,
             Self::ForgetSandbox(id) => query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()),
@@ -110,7 +132,7 @@ impl Change {
             .bind(command.started_at.as_microsecond())
             .bind(json(command)?)
             .bind(command.outcome.as_ref().map(json).transpose()?)
-.bind(command.service.as_deref()),
+            .bind(command.service.as_deref()),
             Self::InterruptCommands { sandbox, at } => {
                 query("UPDATE commands SET outcome = $2 WHERE sandbox = $1 AND outcome IS NULL")
                     .bind(sandbox.as_str())
@@ -150,6 +172,27 @@ impl Change {
                     .bind(node.as_str())
                     .bind(id.column())
             }
+            Self::PutMembership(node, record) => query(
+                "INSERT INTO memberships (node, record) VALUES ($1, $2)
+                 ON CONFLICT (node) DO UPDATE SET record = excluded.record",
+            )
+            .bind(node.as_str())
+            .bind(record),
+            Self::PutStored(id, record) => query(
+                "INSERT INTO stored_subvolumes (id, record) VALUES ($1, $2)
+                 ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+            )
+            .bind(id.column())
+            .bind(record),
+            Self::ForgetStored(id) => query("DELETE FROM stored_subvolumes WHERE id = $1").bind(id.column()),
+            Self::MarkUnsaved(mark) => bind_mark(
+                "INSERT INTO unsaved (node, subject, marked_at) VALUES ($1, $2, $3)
+                 ON CONFLICT (node, subject) DO UPDATE SET marked_at = excluded.marked_at",
+                mark,
+            ),
+            Self::ClearUnsaved(mark) => {
+                bind_mark("DELETE FROM unsaved WHERE node = $1 AND subject = $2 AND marked_at <= $3", mark)
+            }
         };
         Ok(statement.execute(db).await.map(drop)?)
     }
@@ -161,7 +204,16 @@ fn retire_template<'q>(team: &'q TeamId, name: &'q str) -> Query<'q> {
     query("UPDATE templates SET name = NULL WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
 }
 
-/// Binds the columns that can change, as `$1` to `$9`.
+fn add_template(template: &Template) -> Result<Query<'_>> {
+    let insert = query("INSERT INTO templates (id, team, record) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
+    Ok(insert.bind(template.id.column()).bind(template.team.as_str()).bind(json(template)?))
+}
+
+fn bind_mark<'q>(sql: &'static str, mark: &'q Mark) -> Query<'q> {
+    query(sql).bind(mark.node.as_str()).bind(&mark.subject).bind(mark.at.as_microsecond())
+}
+
+/// Binds the columns that can change, as `$1` to `$10`.
 fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>> {
     let holds_template = !matches!(sandbox.state, State::Purged { .. });
     Ok(query(sql)
@@ -173,13 +225,15 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
         .bind(holds_template.then(|| sandbox.template.column()))
         .bind(sandbox.due_at().map(|at| at.as_microsecond()))
         .bind(json(sandbox)?)
-        .bind(&sandbox.template_name))
+        .bind(&sandbox.template_name)
+        .bind(sandbox.changed_at.as_microsecond()))
 }
 
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
-        (id, node, generation, name, state, template, due_at, record, template_name, team, created_at, parent)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)";
+        (id, node, generation, name, state, template, due_at, record, template_name, changed_at,
+         team, created_at, parent)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)";
     bind_sandbox(insert, sandbox)?
         .bind(sandbox.team.as_str())
         .bind(sandbox.created_at.as_microsecond())

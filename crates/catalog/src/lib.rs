@@ -4,6 +4,7 @@
 mod change;
 pub mod model;
 mod query;
+mod saving;
 mod writer;
 
 use std::path::Path;
@@ -13,7 +14,7 @@ use sqlx::any::AnyPoolOptions;
 use sqlx::migrate::MigrateError;
 use sqlx::{AnyPool, ConnectOptions, Executor};
 
-pub use self::change::Change;
+pub use self::change::{Change, Mark};
 pub use self::query::{Cursor, Filter};
 pub use self::writer::Survives;
 use self::writer::Writer;

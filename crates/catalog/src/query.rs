@@ -57,7 +57,7 @@ impl FromStr for Cursor {
     }
 }
 
-fn parse<T: DeserializeOwned>(records: impl IntoIterator<Item = String>) -> Result<Vec<T>> {
+pub(crate) fn parse<T: DeserializeOwned>(records: impl IntoIterator<Item = String>) -> Result<Vec<T>> {
     records.into_iter().map(|record| Ok(serde_json::from_str(&record)?)).collect()
 }
 

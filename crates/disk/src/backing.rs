@@ -19,6 +19,8 @@ const MIB: u64 = 1 << 20;
 const HEADROOM: u64 = 4096 * MIB;
 const SMALLEST_POOL: u64 = 512 * MIB;
 const SMALLEST_STEP: u64 = 64 * MIB;
+/// btrfs frees deleted subvolumes once in each commit interval, and until then what they hold counts against quotas.
+const OPTIONS: &str = "noatime,commit=3";
 
 #[derive(Debug, Clone)]
 pub struct PoolConfig {
@@ -84,7 +86,7 @@ impl Backing {
         if let Some(device) = &config.device {
             ensure!(!image.exists(), "a device is set, but the sandboxes are in {}", image.display());
             if !mounted {
-                mount(device, root, "noatime").context("if the device is new, run mkfs.btrfs on it first")?;
+                mount(device, root, OPTIONS).context("if the device is new, run mkfs.btrfs on it first")?;
             }
             return Ok(Self::Device(device.clone()));
         }
@@ -99,7 +101,7 @@ impl Backing {
         if !mounted {
             // mount(8) reuses a loop device that sandboxes still hold, and frees it with the last unmount.
             // Discarding would give the file's blocks back to the host, where a later write could not get them.
-            mount(&file.path, root, "loop,noatime,nodiscard")?;
+            mount(&file.path, root, &format!("loop,nodiscard,{OPTIONS}"))?;
         }
         // Without direct I/O everything is cached twice, which is slower but correct.
         if let Err(error) = run(Command::new("losetup").arg("--direct-io=on").arg(file.device()?)) {

@@ -1,18 +1,21 @@
 //! The few btrfs ioctls that the pool needs. Common releases of btrfs-progs predate simple quotas, and
 //! starting a program would cost more than the call. The layouts are those of `linux/btrfs.h`.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
 use rustix::ioctl::{Opcode, opcode};
 
 const GROUP: u8 = 0x94;
 const RESIZE: Opcode = opcode::write::<VolumeArgs>(GROUP, 3);
 const SNAP_DESTROY: Opcode = opcode::write::<VolumeArgs>(GROUP, 15);
-const INO_LOOKUP: Opcode = opcode::read_write::<[u64; 512]>(GROUP, 18);
+const TREE_SEARCH_V2: Opcode = opcode::read_write::<[u64; SEARCH_WORDS]>(GROUP, 17);
 const WAIT_SYNC: Opcode = opcode::write::<u64>(GROUP, 22);
 const SNAP_CREATE_V2: Opcode = opcode::write::<VolumeArgsV2>(GROUP, 23);
 const START_SYNC: Opcode = opcode::read::<u64>(GROUP, 24);
@@ -23,12 +26,16 @@ const QUOTA_CTL: Opcode = opcode::read_write::<[u64; 2]>(GROUP, 40);
 const QGROUP_ASSIGN: Opcode = opcode::write::<[u64; 3]>(GROUP, 41);
 const QGROUP_CREATE: Opcode = opcode::write::<[u64; 2]>(GROUP, 42);
 const QGROUP_LIMIT: Opcode = opcode::read::<[u64; 6]>(GROUP, 43);
+const GET_SUBVOL_INFO: Opcode = opcode::read::<[u64; 63]>(GROUP, 60);
 
 const SUBVOL_RDONLY: u64 = 1 << 1;
 const SUBVOL_QGROUP_INHERIT: u64 = 1 << 2;
 const ENABLE_SIMPLE_QUOTA: u64 = 4;
 const LIMIT_MAX_REFERENCED: u64 = 1;
-const SUBVOLUME_ROOT_INODE: u64 = 256;
+/// The length of `struct btrfs_ioctl_search_args_v2` without its buffer.
+const SEARCH_WORDS: usize = 14;
+/// Holds the largest item that any btrfs can have.
+const SEARCH_BUFFER: usize = 72 << 10;
 
 #[repr(C)]
 struct VolumeArgs {
@@ -65,14 +72,16 @@ impl Qgroup {
         qgroups.join(format!("{}_{}", self.0 >> 48, self.0 & ((1 << 48) - 1)))
     }
 
+    fn read(self, qgroups: &Path, name: &str) -> io::Result<u64> {
+        std::fs::read_to_string(self.directory(qgroups).join(name))?.trim().parse().map_err(io::Error::other)
+    }
+
+    pub(crate) fn unwritten(self, qgroups: &Path) -> io::Result<u64> {
+        self.read(qgroups, "rsv_data")
+    }
+
     pub(crate) fn usage(self, qgroups: &Path) -> io::Result<Usage> {
-        let read = |name| {
-            std::fs::read_to_string(self.directory(qgroups).join(name))?
-                .trim()
-                .parse()
-                .map_err(io::Error::other)
-        };
-        Ok(Usage { written: read("referenced")?, unwritten: read("rsv_data")? })
+        Ok(Usage { written: self.read(qgroups, "referenced")?, unwritten: self.unwritten(qgroups)? })
     }
 
     /// A level-1 qgroup. Space stays charged to the subvolume that wrote it even when only a snapshot holds
@@ -82,10 +91,7 @@ impl Qgroup {
     }
 
     pub(crate) fn of_subvolume(path: &Path) -> io::Result<Self> {
-        let mut lookup = [0; 512];
-        lookup[1] = SUBVOLUME_ROOT_INODE;
-        ioctl(path, INO_LOOKUP, &mut lookup)?;
-        Ok(Self(lookup[0]))
+        Ok(Self(subvolume_info(path)?.tree))
     }
 }
 
@@ -113,17 +119,17 @@ fn split(path: &Path) -> io::Result<(&Path, &[u8])> {
 pub(crate) fn create_subvolume(
     path: &Path,
     source: Option<&Path>,
-    parent: Qgroup,
+    parent: Option<Qgroup>,
     read_only: bool,
 ) -> io::Result<()> {
     let (directory, name) = split(path)?;
     let source = source.map(File::open).transpose()?;
     // `struct btrfs_qgroup_inherit`: flags, three counts, five words of limits, then the one qgroup.
-    let inherit: [u64; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, parent.0];
+    let inherit: [u64; 10] = [0, 1, 0, 0, 0, 0, 0, 0, 0, parent.map_or(0, |parent| parent.0)];
     let mut arguments = VolumeArgsV2 {
         fd: source.as_ref().map_or(0, AsRawFd::as_raw_fd).into(),
         transaction: 0,
-        flags: SUBVOL_QGROUP_INHERIT | if read_only { SUBVOL_RDONLY } else { 0 },
+        flags: parent.map_or(0, |_| SUBVOL_QGROUP_INHERIT) | if read_only { SUBVOL_RDONLY } else { 0 },
         inherit_size: size_of_val(&inherit) as u64,
         inherit: inherit.as_ptr().expose_provenance() as u64,
         unused: [0; 2],
@@ -139,6 +145,95 @@ pub(crate) fn delete_subvolume(path: &Path) -> io::Result<()> {
 
 pub(crate) fn make_read_only(subvolume: &Path) -> io::Result<()> {
     ioctl(subvolume, SUBVOL_SETFLAGS, &mut { SUBVOL_RDONLY })
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct SubvolumeInfo {
+    pub(crate) tree: u64,
+    pub(crate) read_only: bool,
+    /// The last transaction that changed an inode. Data that is only in the page cache has not yet.
+    pub(crate) changed_in: u64,
+}
+
+pub(crate) fn subvolume_info(subvolume: &Path) -> io::Result<SubvolumeInfo> {
+    let mut info = [0u64; 63];
+    ioctl(subvolume, GET_SUBVOL_INFO, &mut info)?;
+    Ok(SubvolumeInfo { tree: info[0], read_only: info[36] & 1 != 0, changed_in: info[43] })
+}
+
+/// An item of a subvolume's tree. The layouts of `data` are those of `linux/btrfs_tree.h`.
+pub(crate) struct Item<'a> {
+    pub(crate) inode: u64,
+    pub(crate) kind: u8,
+    pub(crate) offset: u64,
+    pub(crate) data: &'a [u8],
+}
+
+/// Visits the items in a range of inodes and kinds, in order, until `visit` returns false. Blocks of the tree that no
+/// transaction after `since` wrote are passed over unread.
+pub(crate) fn search(
+    subvolume: &File,
+    range: RangeInclusive<(u64, u8)>,
+    since: u64,
+    mut visit: impl FnMut(Item<'_>) -> bool,
+) -> io::Result<()> {
+    const START: usize = 8 * SEARCH_WORDS;
+    thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; START + SEARCH_BUFFER]));
+    let word = |bytes: &[u8], at: usize| u64::from_ne_bytes(array(bytes, at));
+    let half = |bytes: &[u8], at: usize| u32::from_ne_bytes(array(bytes, at));
+    let (mut inode, mut kind, mut offset) = (range.start().0, u32::from(range.start().1), 0);
+    BUFFER.with_borrow_mut(|buffer| {
+        loop {
+            let words = [0, inode, range.end().0, offset, u64::MAX, since + 1, u64::MAX];
+            buffer[..56].copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
+            buffer[56..68]
+                .copy_from_slice([kind, range.end().1.into(), u32::MAX].map(u32::to_ne_bytes).as_flattened());
+            buffer[START - 8..START].copy_from_slice(&(SEARCH_BUFFER as u64).to_ne_bytes());
+            // SAFETY: the buffer is as long as its own header says.
+            if unsafe { libc::ioctl(subvolume.as_raw_fd(), TREE_SEARCH_V2 as _, buffer.as_mut_ptr()) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            let mut rest = &buffer[START..];
+            for _ in 0..half(buffer, 64) {
+                (inode, offset, kind) = (word(rest, 8), word(rest, 16), half(rest, 24));
+                let data;
+                (data, rest) = rest[32..].split_at(half(rest, 28) as usize);
+                if !visit(Item { inode, kind: kind as u8, offset, data }) {
+                    return Ok(());
+                }
+            }
+            // With room left for any item, the search has reached its end.
+            if rest.len() > 64 << 10 {
+                return Ok(());
+            }
+            (kind, offset) = offset.checked_add(1).map_or((kind + 1, 0), |next| (kind, next));
+        }
+    })
+}
+
+pub(crate) fn array<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[at + index])
+}
+
+/// Opens an inode of the subvolume numbered `tree` without resolving any path.
+pub(crate) fn open_inode(pool: &File, tree: u64, inode: u64, flags: OFlags) -> io::Result<File> {
+    #[repr(C)]
+    struct Handle {
+        length: u32,
+        kind: u32,
+        inode: u64,
+        tree: u64,
+        generation: u32,
+    }
+    const WITHOUT_PARENT: u32 = 0x4d;
+    let handle = Handle { length: 20, kind: WITHOUT_PARENT, inode, tree, generation: 0 };
+    let flags = (flags | OFlags::CLOEXEC).bits();
+    // SAFETY: the handle is as long as its own header says.
+    match unsafe { libc::syscall(libc::SYS_open_by_handle_at, pool.as_raw_fd(), &raw const handle, flags) } {
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor @ 0.. => Ok(unsafe { File::from_raw_fd(descriptor as _) }),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Commits the running transaction. Unlike `syncfs`, it does not write out everyone's dirty data first.

@@ -1,21 +1,16 @@
-//! The changes between two read-only disks.
-//!
-//! Each is mounted as its sandbox would see it, so overlayfs alone interprets whiteouts and renames, and only
-//! directories that either has written to are visited. All content is hostile: no link is ever followed.
+//! The changes between two read-only disks. Only directories that either has written to are visited.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Stat};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::fs::{AtFlags, FileType, OFlags, Stat};
 
-use crate::{Kind, Pool};
+use crate::view::{View, kind, names, open};
+use crate::{Pool, Tree};
 
 /// What is below a longer path might not be opened by name, so such a directory counts as changed.
 const DEEPEST: usize = 4095 - 256;
@@ -36,53 +31,7 @@ pub struct Diff {
     pub truncated: bool,
 }
 
-/// A snapshot or a template, and the template that lies beneath it.
-#[derive(Debug, Clone, Copy)]
-pub struct Tree {
-    pub id: u64,
-    pub template: u64,
-}
-
-struct View {
-    merged: OwnedFd,
-    upper: OwnedFd,
-}
-
-fn open(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-    rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)
-}
-
-fn names(directory: &OwnedFd) -> Result<Vec<OsString>> {
-    let names =
-        Dir::read_from(directory)?.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).into()));
-    names.filter(|name: &Result<OsString>| !matches!(name, Ok(name) if name == "." || name == "..")).collect()
-}
-
-fn kind(facts: &Stat) -> FileType {
-    FileType::from_raw_mode(facts.st_mode)
-}
-
 impl Pool {
-    fn view(&self, tree: Tree) -> Result<View> {
-        let upper = self.find(tree.id)?.join("upper");
-        let context = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        mount::fsconfig_set_string(&context, "lowerdir+", &upper)?;
-        mount::fsconfig_set_string(
-            &context,
-            "lowerdir+",
-            self.path(Kind::Template, tree.template).join("root"),
-        )?;
-        mount::fsconfig_set_string(&context, "redirect_dir", "follow")?;
-        mount::fsconfig_set_string(&context, "xino", "off")?;
-        mount::fsconfig_create(&context)?;
-        let inert = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NODEV;
-        Ok(View {
-            merged: mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?,
-            upper: File::open(upper)?.into(),
-        })
-    }
-
     /// Lists at most `limit` changes, in order of path.
     pub fn diff(&self, old: Tree, new: Tree, limit: usize) -> Result<Diff> {
         let views = [self.view(old)?, self.view(new)?];

@@ -20,7 +20,8 @@ impl Pool {
     pub fn begin_image(&self, id: u64) -> Result<PathBuf> {
         let path = self.path(Kind::Image, id);
         self.create_qgroup(id)?;
-        btrfs::create_subvolume(&path, None, Qgroup::parent(id), false).context("cannot make a subvolume")?;
+        btrfs::create_subvolume(&path, None, Some(Qgroup::parent(id)), false)
+            .context("cannot make a subvolume")?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
         Ok(path)
     }

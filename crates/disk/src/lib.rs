@@ -6,6 +6,7 @@
 //! disks/<id>/{upper,work}      a sandbox's own layer
 //! snapshots/<id>/{upper,work}  a read-only copy of one
 //! images/<id>                  a memory image
+//! captures/<id>                a disk at one instant, for as long as it is being read
 //! ```
 //!
 //! Each `<id>` is a subvolume, and also the number of the qgroup that limits it.
@@ -14,7 +15,13 @@ mod backing;
 mod btrfs;
 mod ceiling;
 mod diff;
+mod export;
+mod files;
 mod image;
+mod inode;
+mod numbering;
+mod owners;
+mod view;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -29,15 +36,18 @@ pub use self::backing::{PoolConfig, Space, check_btrfs, check_programs, space};
 use self::btrfs::Qgroup;
 pub use self::ceiling::BootRoom;
 use self::ceiling::{BOOT_SLACK, Ceiling};
-pub use self::diff::{Diff, Difference, Tree};
+pub use self::diff::{Diff, Difference};
+pub use self::export::Export;
+pub use self::files::{Files, Version};
 pub use self::image::SealedImage;
+pub use self::inode::{Extent, Inode};
+pub use self::numbering::Numbering;
+pub use self::owners::{Owners, carry_xattr};
+pub use self::view::Tree;
 
 const FORMAT: &str = "1";
 /// In the data directory, once there is a pool: what it was last found on.
 const MARKER: &str = "pool.location";
-
-/// Subvolume ids are numbers below this, as that is all the room that a qgroup's number has.
-pub const ID_LIMIT: u64 = 1 << 48;
 
 /// What a subvolume holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +109,7 @@ impl Pool {
             fs::write(marker, backing.to_string())?;
         }
         Kind::ALL.iter().try_for_each(|kind| fs::create_dir_all(root.join(kind.directory())))?;
+        files::clear_captures(&root)?;
         let qgroups = btrfs::sysfs_directory(&root)?.join("qgroups");
         if !qgroups.exists() {
             btrfs::enable_simple_quotas(&root)
@@ -119,7 +130,7 @@ impl Pool {
 
     /// Grows a loop file that is running short, and returns the space in the pool.
     pub fn maintain(&self) -> Result<Space> {
-        let unwritten = Qgroup::POOL.usage(&self.qgroups)?.unwritten;
+        let unwritten = Qgroup::POOL.unwritten(&self.qgroups)?;
         self.backing.maintain(&self.root, unwritten).context("cannot grow the pool")?;
         self.ceiling.fit()?;
         self.space()
@@ -134,6 +145,11 @@ impl Pool {
         Ok(self.space()?.total + self.backing.room_to_grow()?)
     }
 
+    /// What could still be put in it.
+    pub fn room(&self) -> Result<u64> {
+        Ok(self.space()?.free + self.backing.room_to_grow()?)
+    }
+
     pub fn description(&self) -> String {
         self.backing.to_string()
     }
@@ -142,9 +158,22 @@ impl Pool {
         self.root.join(kind.directory()).join(format!("{id:012x}"))
     }
 
-    fn find(&self, id: u64) -> Result<PathBuf> {
-        let found = Kind::ALL.into_iter().map(|kind| self.path(kind, id)).find(|path| path.exists());
+    pub fn kind(&self, id: u64) -> Result<Kind> {
+        let found = Kind::ALL.into_iter().find(|kind| self.path(*kind, id).exists());
         found.with_context(|| format!("subvolume {id:012x} is not in the pool"))
+    }
+
+    fn find(&self, id: u64) -> Result<PathBuf> {
+        Ok(self.path(self.kind(id)?, id))
+    }
+
+    /// Anything but a disk is whole only once it is read-only.
+    pub fn holds(&self, id: u64) -> Result<bool> {
+        Ok(match self.kind(id) {
+            Ok(Kind::Disk) => true,
+            Ok(kind) => btrfs::subvolume_info(&self.path(kind, id))?.read_only,
+            Err(_) => false,
+        })
     }
 
     fn create_qgroup(&self, id: u64) -> Result<()> {
@@ -156,7 +185,8 @@ impl Pool {
     pub fn begin_template(&self, id: u64, limit: u64) -> Result<PathBuf> {
         let path = self.path(Kind::Template, id);
         self.create_qgroup(id)?;
-        btrfs::create_subvolume(&path, None, Qgroup::parent(id), false).context("cannot make a subvolume")?;
+        btrfs::create_subvolume(&path, None, Some(Qgroup::parent(id)), false)
+            .context("cannot make a subvolume")?;
         self.set_quota(id, limit)?;
         let root = path.join("root");
         fs::create_dir(&root)?;
@@ -183,19 +213,37 @@ impl Pool {
     /// their inodes independently and overlayfs shows both layers as one device, so in a fresh subvolume new
     /// files would get the numbers of template files, and `cp` would take two unrelated files for the same.
     pub fn copy(&self, source: u64, id: u64, kind: Kind) -> Result<()> {
+        self.copy_as(source, id, kind, kind != Kind::Disk)
+    }
+
+    fn copy_as(&self, source: u64, id: u64, kind: Kind, read_only: bool) -> Result<()> {
         self.create_qgroup(id)?;
         btrfs::create_subvolume(
             &self.path(kind, id),
             Some(&self.find(source)?),
-            Qgroup::parent(id),
-            kind != Kind::Disk,
+            Some(Qgroup::parent(id)),
+            read_only,
         )
         .context("cannot copy the disk")
     }
 
+    /// Makes a disk or snapshot with an empty upper directory, to be filled and then sealed.
+    pub fn begin_layer(&self, template: u64, id: u64, kind: Kind) -> Result<()> {
+        self.copy_as(template, id, kind, false)
+    }
+
+    /// Makes what was filled durable, and unless it is a disk read-only.
+    pub fn seal_layer(&self, id: u64) -> Result<()> {
+        self.settle()?;
+        match self.kind(id)? {
+            Kind::Disk => Ok(()),
+            kind => Ok(btrfs::make_read_only(&self.path(kind, id))?),
+        }
+    }
+
     /// What a copy would first have to write out.
     pub fn unwritten(&self, id: u64) -> Result<u64> {
-        Ok(Qgroup::parent(id).usage(&self.qgroups)?.unwritten)
+        Ok(Qgroup::parent(id).unwritten(&self.qgroups)?)
     }
 
     pub fn layers(&self, id: u64, template: u64) -> Layers {

@@ -1,17 +1,20 @@
 //! The limits on what callers may ask for.
 
+use std::path::{Component, Path};
 use std::time::Duration;
 
 use hibernal_protocol::Env;
 use jiff::Timestamp;
 
-use crate::model::{MemoryImage, PublicPorts, Resources, SandboxId, Size, TimeLimits};
+use crate::model::{MemoryImage, PublicPorts, Resources, SandboxId, SaveSettings, Size, TimeLimits};
 use crate::{Engine, Error, ErrorKind, Point, Result};
 
 pub const MAX_PAGE: u32 = 1000;
 const MIN_MEMORY: Size = Size::mib(32);
 const MIN_DISK: Size = Size::mib(16);
 const MAX_PUBLIC_PORTS: usize = 256;
+const MAX_LEFT_OUT: usize = 64;
+const SHORTEST_SAVE_SPAN: Duration = Duration::from_millis(500);
 const MAX_NAME: usize = 63;
 const MAX_METADATA_PAIRS: usize = 128;
 const MAX_METADATA_KEY: usize = 256;
@@ -130,6 +133,34 @@ pub(crate) fn check_span(span: Duration) -> Result<()> {
 pub(crate) fn check_limits(limits: TimeLimits) -> Result<()> {
     limits.idle.map(from_now).transpose()?;
     limits.retention.into_iter().chain(limits.max_age).try_for_each(check_span)
+}
+
+pub(crate) fn check_saving(saving: &SaveSettings) -> Result<()> {
+    let max_lag = saving.max_lag.filter(|lag| !lag.is_zero());
+    for span in saving.interval.into_iter().chain(max_lag) {
+        require((SHORTEST_SAVE_SPAN..=MAX_DURATION).contains(&span), || {
+            "a save interval or a maximum lag is at least half a second, and at most 100 years".into()
+        })?;
+    }
+    require(saving.leave_out.len() <= MAX_LEFT_OUT, || {
+        format!("at most {MAX_LEFT_OUT} paths can be left out")
+    })?;
+    saving.leave_out.iter().try_for_each(|path| {
+        check_plain_path(path)?;
+        require(path.parent().is_some(), || "to save nothing, make the sandbox ephemeral".into())?;
+        require(!path.to_string_lossy().contains('*'), || {
+            format!("{path:?} is a pattern; name each path to leave out")
+        })
+    })
+}
+
+/// For a path that the host looks up in a copy of a disk.
+pub(crate) fn check_plain_path(path: &Path) -> Result<()> {
+    let text = path.as_os_str().as_encoded_bytes();
+    require(text.len() <= 4095 && !text.contains(&0), || "a path has at most 4095 bytes, and no NUL".into())?;
+    require(path.is_absolute() && path.components().all(|part| part != Component::ParentDir), || {
+        format!("{path:?} must start with \"/\" and have no \"..\"")
+    })
 }
 
 pub(crate) fn check_metadata<'a>(

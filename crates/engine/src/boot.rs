@@ -8,7 +8,6 @@ use anyhow::Context;
 use hibernal_disk::{BootRoom, Kind};
 use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::{Instance, Layers, Limits, Wiring};
-use jiff::Timestamp;
 
 use crate::guest::Guest;
 use crate::model::{self, Reason, Recovery, Resources, SandboxId, SubvolumeId};
@@ -57,7 +56,7 @@ pub(crate) struct Unclaimed {
 
 pub(crate) fn restore_failed(id: &SandboxId, error: Error) -> Recovery {
     tracing::warn!(sandbox = %id, "booting from the disk, since the memory cannot be restored: {error}");
-    Recovery { at: Timestamp::now(), reason: Reason::RestoreFailed, detail: Some(error.message) }
+    Recovery::now(Reason::RestoreFailed, Some(error.message))
 }
 
 impl Engine {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use hibernal_catalog::Change;
 use hibernal_disk::Kind;
 use hibernal_protocol::Env;
@@ -11,11 +12,13 @@ use jiff::Timestamp;
 use crate::admission::{self, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::model::{
-    self, Deadline, DeadlineAction, Event, EventKind, Metadata, NetworkSettings, Reason, Resources, State,
-    TeamId, TimeLimits, Wake,
+    self, Deadline, DeadlineAction, Event, EventKind, Metadata, NetworkSettings, Reason, Resources,
+    SaveSettings, State, TeamId, TimeLimits, Wake,
 };
 use crate::snapshots::Seed;
-use crate::{Caller, Engine, Error, ErrorKind, Result, Sandbox, WantedResources, crash, parse_duration};
+use crate::{
+    Caller, Engine, Error, ErrorKind, Result, Sandbox, WantedResources, crash, parse_duration, store,
+};
 
 /// For a worker that is given none.
 const WORKER_LIFETIME: Duration = Duration::from_hours(1);
@@ -23,7 +26,7 @@ const WORKER_LIFETIME: Duration = Duration::from_hours(1);
 /// Each API fills this in from its own defaults.
 #[derive(Debug, Clone)]
 pub struct NewSandbox {
-    /// A template, or else a snapshot.
+    /// A template, or else a snapshot, or a sandbox and one of its saves as `SANDBOX@POINT`.
     pub template: String,
     pub name: Option<String>,
     pub resources: WantedResources,
@@ -36,6 +39,7 @@ pub struct NewSandbox {
     pub limits: TimeLimits,
     pub worker: Option<Worker>,
     pub network: NetworkSettings,
+    pub saving: SaveSettings,
     pub metadata: Metadata,
     pub env: Env,
 }
@@ -62,10 +66,17 @@ impl NewSandbox {
                 "idle" => (self.limits.idle, self.wake) = (duration()?, Wake::Always),
                 "lifetime" => self.lifetime = duration()?,
                 "max_age" => self.limits.max_age = duration()?,
+                "save_interval" => self.saving.interval = duration()?,
+                "max_lag" => self.saving.max_lag = duration()?,
+                "leave_out" => {
+                    let paths = value.split(',').map(str::trim).filter(|path| !path.is_empty());
+                    self.saving.leave_out.extend(paths.map(Into::into));
+                }
                 "parent" => self.worker = Some(Worker { parent: value.clone(), inherit_secrets: false }),
                 _ => {
                     return Err(unfit(
-                        "no such setting; there are name, disk, idle, lifetime, max_age and parent".into(),
+                        "no such setting; there are name, disk, idle, lifetime, max_age, parent, save_interval, max_lag \
+                         and leave_out".into(),
                     ));
                 }
             }
@@ -79,6 +90,7 @@ impl NewSandbox {
         admission::check_exec(&[], &self.env)?;
         admission::check_ports(&self.network.public_ports)?;
         admission::check_limits(self.limits)?;
+        admission::check_saving(&self.saving)?;
         self.timeout.into_iter().chain(self.lifetime).try_for_each(admission::check_span)?;
         let fits_header = |host: &str| host.len() <= 255 && host.bytes().all(|byte| byte.is_ascii_graphic());
         require(self.network.host_header.as_deref().is_none_or(fits_header), || "that is no host name".into())
@@ -107,39 +119,47 @@ impl Order {
 
 impl Engine {
     pub async fn create(self: &Arc<Self>, caller: &Caller, new: NewSandbox) -> Result<Sandbox> {
-        let mut new = new.with_settings_from_metadata()?;
-        new.check()?;
-        if new.wake == Wake::Always {
-            new.limits.idle = new.limits.idle.or(Some(self.settings.default_idle));
-        }
+        let new = self.admit(new)?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let _in_use = engine.template_use.read().await;
             let (seed, ()) = tokio::try_join!(engine.seed(&caller, &new.template), engine.require_room())?;
-            let resources = engine.grant(new.resources, seed.resources).await?;
-            let order = engine.order(caller, seed, new).await?;
-            let unclaimed = if order.seed.disk == order.seed.template {
-                engine.obtain(order.shape(), resources).await?
-            } else {
-                let image = match &order.seed.memory {
-                    Some(image) => admission::check_image_fits(image, resources).map(|()| Some(image))?,
-                    None => None,
-                };
-                let image =
-                    futures_util::future::OptionFuture::from(image.map(|image| engine.open_image(image)))
-                        .await;
-                engine
-                    .start_on(
-                        engine.copy(order.seed.disk, Kind::Disk).await?,
-                        order.shape(),
-                        resources,
-                        image,
-                    )
-                    .await?
-            };
-            engine.claim(unclaimed, order, resources).await
+            engine.create_from(caller, seed, new).await
         })
         .await
+    }
+
+    /// Checks a request, and fills in the server's defaults.
+    pub(crate) fn admit(&self, new: NewSandbox) -> Result<NewSandbox> {
+        let mut new = new.with_settings_from_metadata()?;
+        new.check()?;
+        self.check_can_hold(&new.saving)?;
+        if new.wake == Wake::Always {
+            new.limits.idle = new.limits.idle.or(Some(self.settings.default_idle));
+        }
+        Ok(new)
+    }
+
+    /// The caller holds `template_use`.
+    pub(crate) async fn create_from(
+        self: &Arc<Self>,
+        caller: Caller,
+        seed: Seed,
+        new: NewSandbox,
+    ) -> Result<Sandbox> {
+        let resources = self.grant(new.resources, seed.resources).await?;
+        let order = self.order(caller, seed, new).await?;
+        order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
+        self.fetch_seed(&order.seed).await?;
+        let unclaimed = if order.seed.disk == order.seed.template {
+            self.obtain(order.shape(), resources).await?
+        } else {
+            let image =
+                OptionFuture::from(order.seed.memory.as_ref().map(|image| self.open_image(image))).await;
+            self.start_on(self.copy(order.seed.disk, Kind::Disk).await?, order.shape(), resources, image)
+                .await?
+        };
+        self.claim(unclaimed, order, resources).await
     }
 
     /// Decides what the new sandbox inherits.
@@ -161,6 +181,7 @@ impl Engine {
         }
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
+        new.saving.leave_out.append(&mut seed.leave_out);
         Ok(Order { team: caller.team, seed, new, parent })
     }
 
@@ -202,6 +223,8 @@ impl Engine {
             parent: parent.map(|(parent, _)| parent.id()),
             services: seed.services,
             network: new.network,
+            saving: new.saving,
+            has_stale_saves: false,
             metadata: new.metadata,
             sealed_env: self.keys.seal(&unclaimed.plan.id, &new.env)?,
             token_rotation: 0,
@@ -230,7 +253,7 @@ impl Engine {
                 Change::UnmarkDisposable(self.node.clone(), record.disk),
                 Change::AddEvent { sandbox: record.id.clone(), event },
             ];
-            self.catalog.commit(changes).await?;
+            self.commit_about(store::of_sandbox(&record), changes).await?;
             Ok(turn)
         };
         let turn = match recorded.await {

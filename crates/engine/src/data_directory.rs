@@ -11,6 +11,7 @@ use crate::model::NodeId;
 
 /// Whoever can read this file in the data directory can use the server.
 pub const ADMIN_KEY_FILE: &str = "admin.key";
+pub(crate) const MASTER_KEY_FILE: &str = "master.key";
 
 /// Keeps other servers out of the directory until this process ends.
 #[derive(Debug)]
@@ -31,7 +32,9 @@ impl DataDirectory {
         fs::create_dir_all(path)?;
         let path = path.canonicalize()?;
         if !path.join("lock").exists()
-            && fs::read_dir(&path)?.flatten().any(|found| found.file_name() != "lost+found")
+            && fs::read_dir(&path)?
+                .flatten()
+                .any(|found| !["lost+found", MASTER_KEY_FILE].map(Into::into).contains(&found.file_name()))
         {
             bail!("it holds other files; choose a new or empty directory");
         }

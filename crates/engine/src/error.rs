@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Interrupted,
     /// The sandbox's memory cannot be put on disk.
     CannotDump,
+    /// Something in the store is missing, corrupt, or of a newer format.
+    Damaged,
     UnknownUser,
     PortClosed,
     DiskFull,
@@ -73,7 +75,9 @@ impl Error {
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         let full = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-        let full = full.map(io::Error::kind).any(|kind| kind == io::ErrorKind::StorageFull);
+        let full = full
+            .map(io::Error::kind)
+            .any(|kind| matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded));
         Self::new(if full { ErrorKind::DiskFull } else { ErrorKind::Internal }, format!("{error:#}"))
     }
 }
@@ -89,6 +93,19 @@ impl From<hibernal_catalog::Error> for Error {
             }
             hibernal_catalog::Error::Other(_) => Self::new(ErrorKind::Internal, error.to_string()),
         }
+    }
+}
+
+impl From<hibernal_store::Error> for Error {
+    fn from(error: hibernal_store::Error) -> Self {
+        use hibernal_store::Error::{Cancelled, Damaged, Fenced, Local, Newer, Unavailable};
+        let kind = match error {
+            Local(error) => return error.into(),
+            Unavailable(_) | Cancelled => ErrorKind::Unavailable,
+            Damaged(_) | Newer { .. } => ErrorKind::Damaged,
+            Fenced => ErrorKind::Conflict,
+        };
+        Self::new(kind, error.to_string())
     }
 }
 

@@ -93,6 +93,10 @@ impl Call {
         Ok(frame::receive::<Reply<T>>(&mut self.channel).await.map_err(Error::guest)??)
     }
 
+    pub(crate) async fn send(&mut self, message: &impl serde::Serialize) -> Result<()> {
+        frame::send(&mut self.channel, message).await.map_err(Error::guest)
+    }
+
     pub(crate) async fn frame<M: DeserializeOwned>(&mut self) -> Result<Frame<M>> {
         frame::next(&mut self.channel).await.map_err(Error::guest)
     }

@@ -50,8 +50,8 @@ impl Engine {
             ids.retain(|id| pool.delete(id.0).inspect_err(|error| complain(id, error)).is_ok());
             pool.commit().map(|()| ids)
         });
-        let changes =
-            deleted.await?.into_iter().map(|id| Change::UnmarkDisposable(self.node.clone(), id)).collect();
+        let forget = |id| [Change::UnmarkDisposable(self.node.clone(), id), Change::ForgetStored(id)];
+        let changes = deleted.await?.into_iter().flat_map(forget).collect();
         crash::point("purge.disk_deleted");
         Ok(self.catalog.commit(changes).await?)
     }
@@ -64,6 +64,9 @@ impl Engine {
                 break;
             }
             let sandbox = self.load(&removed.id).await?;
+            if !self.holds(removed.disk).await? {
+                continue;
+            }
             freed += sandbox.disk_used().await?.0;
             sandbox.purge_if_removed(Reason::PoolFull).await?;
         }
@@ -74,10 +77,13 @@ impl Engine {
 pub(crate) async fn run(engine: Arc<Engine>) {
     let clean = async {
         loop {
-            if let Err(error) = engine.collect_templates().await.and(engine.delete_disposed().await) {
+            let collected = engine.collect_templates().await;
+            let pause = if matches!(collected, Ok(false)) { SPACE_CHECK } else { Duration::MAX };
+            if let Err(error) = collected.and(engine.delete_disposed().await) {
                 tracing::error!("cannot clean the pool: {error}");
             }
-            if engine.stopping.run_until_cancelled(engine.janitor.work.notified()).await.is_none() {
+            let next = tokio::time::timeout(pause, engine.janitor.work.notified());
+            if engine.stopping.run_until_cancelled(next).await.is_none() {
                 return;
             }
         }

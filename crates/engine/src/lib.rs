@@ -8,8 +8,10 @@ mod create;
 mod data_directory;
 pub mod doctor;
 mod error;
+mod gate;
 mod guest;
 mod hibernator;
+mod import;
 mod janitor;
 mod keys;
 mod metrics;
@@ -20,6 +22,7 @@ mod settings;
 mod snapshots;
 mod spares;
 mod startup;
+mod store;
 mod subvolumes;
 mod templates;
 
@@ -33,6 +36,7 @@ use hibernal_net::Network;
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
 pub use hibernal_runtime::container::run_if_helper;
+pub use hibernal_store::{Collected, Progress, Retention, SaveId};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -42,11 +46,13 @@ pub use self::admission::{MAX_PAGE, WantedResources};
 pub use self::create::{NewSandbox, Worker};
 pub use self::data_directory::ADMIN_KEY_FILE;
 pub use self::error::{Error, ErrorKind, Result};
+pub use self::import::Placement;
 pub use self::keys::{Caller, Token};
 pub use self::metrics::Sample;
 use self::model::{NodeId, Size, StateKind};
 pub use self::sandbox::*;
-pub use self::settings::{Settings, default_criu, parse_duration};
+pub use self::settings::{Settings, StoreSettings, default_criu, parse_duration};
+pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
 pub use self::templates::BASE_TEMPLATE;
 
 #[derive(Debug)]
@@ -64,6 +70,7 @@ pub struct Engine {
     spares: spares::Spares,
     schedule: schedule::Schedule,
     janitor: Arc<janitor::Janitor>,
+    saver: store::Saver,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
     hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
@@ -102,6 +109,7 @@ pub struct Status {
     pub sandboxes: Vec<(String, i64)>,
     pub spares: usize,
     pub hibernation: Result<String>,
+    pub store: Option<StoreStatus>,
 }
 
 impl Engine {
@@ -135,7 +143,7 @@ impl Engine {
         if let Some(cell) = self.registry.cells().into_iter().find(|cell| has_token(&cell.record())) {
             return Ok(Some(Sandbox::new(self, cell)));
         }
-        for state in [StateKind::Hibernated, StateKind::Stopped] {
+        for state in [StateKind::Hibernated, StateKind::Stopped, StateKind::Archived] {
             if let Some(record) =
                 self.catalog.sandboxes_in(&self.node, state).await?.into_iter().find(has_token)
             {
@@ -164,6 +172,7 @@ impl Engine {
             sandboxes: self.catalog.count_by_state(&caller.team).await?,
             spares: self.spares.count(),
             hibernation: self.hibernation().await,
+            store: self.store_status().await,
         })
     }
 

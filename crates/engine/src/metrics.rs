@@ -24,6 +24,8 @@ pub struct Sample {
     pub memory_used: Size,
     pub memory_cache: Size,
     pub disk_used: Size,
+    /// Absent for a sandbox that is not saved.
+    pub save_lag: Option<Duration>,
 }
 
 #[derive(Debug, Default)]
@@ -35,17 +37,18 @@ pub(crate) struct History {
 
 pub(crate) async fn run(engine: Arc<Engine>) {
     while engine.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-        let cells = engine.registry.cells();
+        let with_lag = |cell: Arc<Cell>| (engine.saver.lag_of(&cell.record()), cell);
+        let cells: Vec<_> = engine.registry.cells().into_iter().map(with_lag).collect();
         let sampled = engine.with_pool(move |pool| {
             // A sandbox that stops meanwhile has no sample.
-            cells.iter().for_each(|cell| drop(sample(cell, pool)));
+            cells.iter().for_each(|(lag, cell)| drop(sample(cell, pool, *lag)));
             Ok(())
         });
         drop(sampled.await);
     }
 }
 
-fn sample(cell: &Cell, pool: &Pool) -> anyhow::Result<()> {
+fn sample(cell: &Cell, pool: &Pool, save_lag: Option<Duration>) -> anyhow::Result<()> {
     let record = cell.record();
     let Some(live) = cell.live().filter(|_| record.state == State::Running) else { return Ok(()) };
     let (usage, disk_used, now) = (live.instance.usage()?, pool.usage(record.disk.0)?, Instant::now());
@@ -63,6 +66,7 @@ fn sample(cell: &Cell, pool: &Pool) -> anyhow::Result<()> {
         memory_used: Size(usage.memory_bytes),
         memory_cache: Size(usage.cache_bytes),
         disk_used: Size(disk_used),
+        save_lag,
     });
     Ok(())
 }

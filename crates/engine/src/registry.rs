@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::Result;
 use crate::activity::Activity;
+use crate::gate::Gate;
 use crate::guest::Guest;
 use crate::metrics::History;
 use crate::model::{Sandbox, SandboxId};
+use crate::{Progress, Result};
 
 type Cells = Mutex<HashMap<SandboxId, Weak<Cell>>>;
 
@@ -34,6 +35,7 @@ pub(crate) struct Cell {
     pub(crate) activity: Arc<Activity>,
     /// Cancels the dump that is going on in the background, if one is.
     dump: Mutex<Option<CancellationToken>>,
+    pub(crate) download: Mutex<Option<(Arc<Progress>, CancellationToken)>>,
     cells: Arc<Cells>,
 }
 
@@ -41,6 +43,8 @@ pub(crate) struct Cell {
 #[derive(Debug)]
 pub(crate) struct Live {
     pub(crate) instance: Arc<dyn Instance>,
+    /// Freezes and thaws go through this.
+    pub(crate) gate: Gate,
     /// Absent while frozen.
     pub(crate) guest: Mutex<Option<Guest>>,
     /// The revision of the guest's journal up to which commands are in the catalog.
@@ -51,13 +55,16 @@ pub(crate) struct Live {
 }
 
 impl Registry {
+    pub(crate) fn find(&self, id: &SandboxId) -> Option<Arc<Cell>> {
+        self.cells.lock().get(id).and_then(Weak::upgrade)
+    }
+
     pub(crate) async fn load(&self, id: &SandboxId, catalog: &Catalog) -> Result<Option<Arc<Cell>>> {
-        let find = || self.cells.lock().get(id).and_then(Weak::upgrade);
-        if let Some(cell) = find() {
+        if let Some(cell) = self.find(id) {
             return Ok(Some(cell));
         }
         let _alone = self.loading.lock().await;
-        match find() {
+        match self.find(id) {
             Some(cell) => Ok(Some(cell)),
             None => Ok(catalog.sandbox(id).await?.map(|record| self.insert(Arc::new(record)))),
         }
@@ -72,6 +79,7 @@ impl Registry {
             live: Mutex::default(),
             activity: Arc::default(),
             dump: Mutex::default(),
+            download: Mutex::default(),
             cells: self.cells.clone(),
         };
         let cell = Arc::new(cell);
@@ -107,6 +115,12 @@ impl Cell {
 
     pub(crate) fn cancel_dump(&self) {
         self.dump.lock().iter().for_each(CancellationToken::cancel);
+    }
+
+    /// For a sandbox whose present state is about to be thrown away.
+    pub(crate) fn cancel_dump_and_download(&self) {
+        self.cancel_dump();
+        self.download.lock().iter().for_each(|(_, download)| download.cancel());
     }
 
     pub(crate) fn set_live(&self, live: Option<Arc<Live>>) {

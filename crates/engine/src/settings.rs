@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Retention;
 use crate::model::{Resources, Size};
 
 #[derive(Debug, Clone)]
@@ -26,6 +27,35 @@ pub struct Settings {
     pub pool_device: Option<PathBuf>,
     pub pool_max: Option<Size>,
     pub host_reserve: Size,
+    /// For a new data directory, in the form that `master.key` has.
+    pub master_key: Option<String>,
+    pub store: StoreSettings,
+}
+
+#[derive(Debug, Clone)]
+pub struct StoreSettings {
+    pub url: Option<String>,
+    /// This and `max_lag` are for sandboxes that set none of their own.
+    pub interval: Duration,
+    /// Zero is off, here and for `archive_after`.
+    pub max_lag: Duration,
+    pub archive_after: Duration,
+    pub retention: Retention,
+    /// How long unused data stays in the store. It is collected twice in that time.
+    pub grace: Duration,
+}
+
+impl Default for StoreSettings {
+    fn default() -> Self {
+        Self {
+            url: None,
+            interval: Duration::from_secs(2),
+            max_lag: Duration::ZERO,
+            archive_after: Duration::ZERO,
+            retention: Retention::default(),
+            grace: Duration::from_hours(2),
+        }
+    }
 }
 
 impl Settings {
@@ -44,6 +74,8 @@ impl Settings {
             pool_device: None,
             pool_max: None,
             host_reserve: Size::gib(1),
+            master_key: None,
+            store: StoreSettings::default(),
         }
     }
 }

@@ -1,12 +1,15 @@
 //! Snapshots as things of their own, which outlive their sandbox and which new sandboxes start from.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_catalog::{Change, Cursor};
 use hibernal_protocol::Env;
 
 use crate::model::{MemoryImage, Resources, SandboxId, Services, Snapshot, SubvolumeId, TeamId, Template};
-use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission};
+use crate::subvolumes::Scratch;
+use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission, store};
 
 /// What a sandbox starts from: a template, a snapshot or another sandbox.
 #[derive(Debug, Clone)]
@@ -19,8 +22,11 @@ pub(crate) struct Seed {
     pub(crate) resources: Resources,
     pub(crate) services: Services,
     pub(crate) env: Env,
+    pub(crate) leave_out: BTreeSet<PathBuf>,
     /// For the event log.
     pub(crate) origin: Option<String>,
+    /// Subvolumes that exist only for the sake of this seed.
+    pub(crate) _scratch: Arc<Vec<Scratch>>,
 }
 
 impl Engine {
@@ -33,7 +39,9 @@ impl Engine {
             resources: self.default_resources(),
             services: Services::new(),
             env: Env::new(),
+            leave_out: BTreeSet::new(),
             origin: None,
+            _scratch: Arc::default(),
         }
     }
 
@@ -47,10 +55,15 @@ impl Engine {
             memory: snapshot.memory,
             resources: snapshot.resources,
             services: snapshot.services,
+            leave_out: snapshot.leave_out,
+            _scratch: Arc::default(),
         })
     }
 
-    pub(crate) async fn seed(&self, caller: &Caller, reference: &str) -> Result<Seed> {
+    pub(crate) async fn seed(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Seed> {
+        if let Some((sandbox, point)) = reference.split_once('@') {
+            return self.sandbox(caller, sandbox).await?.seed_of_save(point.to_owned().into()).await;
+        }
         match self.template(caller, reference).await {
             Ok(Template { id, name, .. }) => Ok(self.seed_of_template(id, name)),
             Err(missing) => {
@@ -102,8 +115,12 @@ impl Engine {
         let subvolumes = || old.iter().flat_map(Snapshot::subvolumes);
         let marks = subvolumes().map(|id| Change::MarkDisposable(self.node.clone(), id));
         let deletions = old.iter().map(|snapshot| Change::DeleteSnapshot(snapshot.id.clone()));
+        let new = changes
+            .iter()
+            .filter_map(|change| if let Change::AddSnapshot(new) = change { Some(&**new) } else { None });
+        let subjects: Vec<_> = old.iter().chain(new).map(store::of_snapshot).collect();
         let changes: Vec<_> = deletions.chain(marks).chain(changes).collect();
-        self.catalog.commit(changes).await?;
+        self.commit_about(subjects, changes).await?;
         subvolumes().for_each(|id| self.janitor.dispose(id));
         Ok(())
     }

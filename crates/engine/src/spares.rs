@@ -47,7 +47,9 @@ impl Engine {
     /// Readies spares for what a create gets by default.
     pub(crate) async fn prime_spares(&self) -> Result<()> {
         let _in_use = self.template_use.read().await;
-        if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE).await? {
+        if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE).await?
+            && self.holds(base.id).await?
+        {
             self.spares.want(Shape { template: base.id, outbound: true });
         }
         Ok(())

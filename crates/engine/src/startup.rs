@@ -15,6 +15,7 @@ use crate::admission::Host;
 use crate::data_directory::DataDirectory;
 use crate::keys::Keys;
 use crate::model::{self, Reason, Size, StateKind};
+use crate::store::Saver;
 use crate::{
     Engine, Sandbox, Settings, WantedResources, activity, doctor, hibernator, janitor, metrics, schedule,
     spares,
@@ -30,7 +31,8 @@ impl Engine {
         })?;
         settings.data_directory = directory.path.clone();
         let catalog = Catalog::open(&directory.path).await?;
-        let keys = Keys::open(&directory.path, settings.admin_key.take().as_deref(), &catalog).await?;
+        let keys = Keys::open(&mut settings, &catalog).await?;
+        let saver = Saver::open(&settings.store, &directory.node, &catalog).await?;
         let pool_config = PoolConfig {
             device: settings.pool_device.clone(),
             max_bytes: settings.pool_max.map(|size| size.0),
@@ -62,6 +64,7 @@ impl Engine {
             spares: Default::default(),
             schedule: Default::default(),
             janitor: Default::default(),
+            saver,
             reserved: Default::default(),
             hibernation: Default::default(),
             template_use: Default::default(),
@@ -74,6 +77,7 @@ impl Engine {
             engine.shutdown().await?;
             bail!("the default size of a sandbox is unfit: {error}");
         }
+        engine.start_saving().await;
         engine.tasks.spawn(schedule::run(engine.clone()));
         engine.tasks.spawn(janitor::run(engine.clone()));
         engine.tasks.spawn(hibernator::run(engine.clone()));
@@ -136,7 +140,8 @@ impl Engine {
 
     /// Finishes the work in hand and leaves sandboxes running. If none has processes, it also gives back
     /// everything that the server holds in the kernel.
-    pub async fn shutdown(&self) -> Result<()> {
+    pub async fn shutdown(self: &Arc<Self>) -> Result<()> {
+        self.drain_saves().await;
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;

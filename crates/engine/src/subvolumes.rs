@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, Survives};
 use hibernal_disk::Kind;
 
 use crate::janitor::Janitor;
@@ -35,12 +35,11 @@ impl Drop for Scratch {
 
 impl Engine {
     pub(crate) async fn reserve(&self) -> Result<Scratch> {
-        let random = || SubvolumeId(rand::random_range(1..hibernal_disk::ID_LIMIT));
         let mut stock = self.reserved.lock().await;
         let id = match stock.pop() {
             Some(id) => id,
             None => {
-                let (id, more) = (random(), [(); BATCH - 1].map(|()| random()));
+                let (id, more) = (SubvolumeId::random(), [(); BATCH - 1].map(|()| SubvolumeId::random()));
                 let mark = |id| Change::MarkDisposable(self.node.clone(), id);
                 self.catalog.commit(more.into_iter().chain([id]).map(mark).collect()).await?;
                 stock.extend(more);
@@ -50,11 +49,22 @@ impl Engine {
         Ok(Scratch { id, janitor: Some(self.janitor.clone()) })
     }
 
+    /// False for one that is only in the store.
+    pub(crate) async fn holds(&self, id: SubvolumeId) -> Result<bool> {
+        self.with_pool(move |pool| pool.holds(id.0)).await
+    }
+
     pub(crate) async fn copy(&self, source: SubvolumeId, kind: Kind) -> Result<Scratch> {
         let copy = self.reserve().await?;
         crate::crash::point("copy.reserved");
         let id = copy.id;
-        self.with_pool(move |pool| pool.copy(source.0, id.0, kind)).await?;
+        // Read first, since only a save from before the copy is a base for it.
+        let base = self.stored(source).await?;
+        let source_kind =
+            self.with_pool(move |pool| pool.copy(source.0, id.0, kind).and(pool.kind(source.0))).await?;
+        if let Some(base) = base.filter(|_| source_kind != Kind::Template) {
+            self.catalog.commit_to(Survives::ServerCrash, vec![base.put(id)?]).await?;
+        }
         crate::crash::point("copy.made");
         Ok(copy)
     }

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_catalog::Change;
-use hibernal_runtime::container::{HOSTNAME, Unpacked, unpack_root};
+use hibernal_runtime::container::{HOSTNAME, Otherwise, Unpack, Unpacked, unpack};
 use jiff::Timestamp;
 use tokio::io::AsyncRead;
 
-use crate::model::{Size, SubvolumeId, Template};
-use crate::{Caller, Engine, Error, ErrorKind, Result, admission};
+use crate::model::{Size, SubvolumeId, TeamId, Template};
+use crate::subvolumes::Scratch;
+use crate::{Caller, Engine, Error, ErrorKind, Result, admission, store};
 
 pub const BASE_TEMPLATE: &str = "base";
 const MAX_TEMPLATE: Size = Size::gib(64);
@@ -59,11 +60,8 @@ impl Engine {
         let (engine, team, name) = (self.clone(), caller.team.clone(), name.to_owned());
         self.finish(async move {
             let scratch = engine.reserve().await?;
-            let size = engine.fill(scratch.id, archive).await?;
-            let template = Template { id: scratch.id, team, name, size, created_at: Timestamp::now() };
-            let keep = Change::UnmarkDisposable(engine.node.clone(), scratch.id);
-            engine.catalog.commit(vec![Change::AddTemplate(template.clone()), keep]).await?;
-            scratch.keep();
+            engine.unpack(scratch.id, archive, Otherwise::TakeAsRoot).await?;
+            let template = engine.keep_template(scratch, team, name, Change::AddTemplate).await?;
             engine.janitor.look_for_unused_templates();
             engine.prime_spares().await?;
             Ok(template)
@@ -71,36 +69,58 @@ impl Engine {
         .await
     }
 
-    async fn fill(&self, id: SubvolumeId, archive: impl AsyncRead + Unpin) -> Result<Size> {
+    /// Makes the subvolume `id` for an archive of a root directory. False if the archive went elsewhere.
+    pub(crate) async fn unpack(
+        &self,
+        id: SubvolumeId,
+        archive: impl AsyncRead + Unpin,
+        other: Otherwise,
+    ) -> Result<bool> {
         let root = self.with_pool(move |pool| pool.begin_template(id.0, MAX_TEMPLATE.0)).await?;
-        let unpacked = self.stopping.run_until_cancelled(unpack_root(archive, root, network_files())).await;
-        match unpacked.transpose()? {
-            Some(Unpacked::Done) => self.with_pool(move |pool| pool.seal_template(id.0)).await.map(Size),
+        let job = Unpack { root, files: network_files(), other };
+        match self.stopping.run_until_cancelled(unpack(archive, &job)).await.transpose()? {
             Some(Unpacked::Refused(reason)) => self.require_room().await.and(Err(Error::invalid(reason))),
+            Some(unpacked) => Ok(matches!(unpacked, Unpacked::Root)),
             None => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down; try again")),
         }
+    }
+
+    pub(crate) async fn keep_template(
+        &self,
+        filled: Scratch,
+        team: TeamId,
+        name: String,
+        add: fn(Template) -> Change,
+    ) -> Result<Template> {
+        let id = filled.id;
+        let size = Size(self.with_pool(move |pool| pool.seal_template(id.0)).await?);
+        let template = Template { id, team, name, size, created_at: Timestamp::now() };
+        let changes = vec![add(template.clone()), Change::UnmarkDisposable(self.node.clone(), id)];
+        self.commit_about([store::of_team(&template.team)], changes).await?;
+        filled.keep();
+        Ok(template)
     }
 
     /// The name is free at once, and the files go with the last sandbox that uses them.
     pub async fn remove_template(&self, caller: &Caller, name: &str) -> Result<()> {
         let Template { team, name, .. } = self.template(caller, name).await?;
-        self.catalog.commit(vec![Change::RetireTemplate { team, name }]).await?;
+        self.commit_about([store::of_team(&team)], vec![Change::RetireTemplate { team, name }]).await?;
         self.janitor.look_for_unused_templates();
         Ok(())
     }
 
-    pub(crate) async fn collect_templates(&self) -> Result<()> {
+    /// False if it has to be tried again. Waiting for its turn would hold up every create behind a download.
+    pub(crate) async fn collect_templates(&self) -> Result<bool> {
         if self.catalog.unused_templates().await?.is_empty() {
-            return Ok(());
+            return Ok(true);
         }
-        let _alone = self.template_use.write().await;
-        for Template { id, .. } in self.catalog.unused_templates().await? {
+        let Ok(_alone) = self.template_use.try_write() else { return Ok(false) };
+        for Template { id, team, .. } in self.catalog.unused_templates().await? {
             self.discard_spares(|shape| shape.template == id).await;
-            self.catalog
-                .commit(vec![Change::DeleteTemplate(id), Change::MarkDisposable(self.node.clone(), id)])
-                .await?;
+            let changes = vec![Change::DeleteTemplate(id), Change::MarkDisposable(self.node.clone(), id)];
+            self.commit_about([store::of_team(&team)], changes).await?;
             self.janitor.dispose(id);
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -7,6 +7,7 @@
 mod commands;
 mod files;
 mod hold;
+mod save;
 mod session;
 mod users;
 mod worker;
@@ -23,20 +24,35 @@ use rustix::thread::CapabilitySet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 
+const USAGE: &str = "usage: hibernal keep-awake DURATION    (such as 10min; at most 24h; 0s ends the hold)
+       hibernal save                   (returns when all that was written is in the store)";
+
 /// What outlives a connection to the server.
 #[derive(Default)]
 struct Guest {
     workers: Rc<worker::Workers>,
     commands: commands::Table,
     watchers: files::Watchers,
+    save_requests: save::Requests,
 }
 
 fn main() -> ExitCode {
     let result = match rustix::process::getpid().is_init() {
         true => serve().map_err(|error| error.to_string()),
-        false => hold::command(),
+        false => command(),
     };
     result.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// What this program does when it is run inside the sandbox.
+fn command() -> Result<(), String> {
+    let arguments: Vec<_> =
+        std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["keep-awake", duration] => hold::command(duration),
+        ["save"] => save::command(),
+        _ => Err(USAGE.into()),
+    }
 }
 
 fn now_ms() -> i64 {

@@ -30,6 +30,7 @@ pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener) {
         };
         // The socket's name is visible inside the sandbox. Only a peer outside it has no pid here.
         if !socket.peer_cred().is_ok_and(|peer| peer.pid() == Some(0)) {
+            guest.save_requests.add(socket);
             continue;
         }
         if let Some(last) = current.take() {
@@ -89,6 +90,7 @@ async fn answer(guest: &Rc<Guest>, channel: &mut Channel) -> Reply<()> {
         Request::Activity => {
             reply(channel, Activity { held_until_ms: hold::until(), ..guest.commands.activity() }).await
         }
+        Request::AwaitSaveRequest => guest.save_requests.relay(channel).await,
         Request::Journal { since, follow } => guest.commands.journal(channel, since, follow).await,
         Request::File(request) => files::relay(&guest.workers, request, channel).await,
         Request::CreateWatcher { id, watch } => {

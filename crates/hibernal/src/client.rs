@@ -83,7 +83,7 @@ impl Client {
         };
         let http = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT);
         // Loading the system's certificates takes longer than running a command.
-        let http = http.tls_built_in_root_certs(parsed.scheme() == "https");
+        let http = if parsed.scheme() == "https" { http } else { http.tls_certs_only([]) };
         Ok(Self { http: if is_here { http.no_proxy() } else { http }.build()?, url, key })
     }
 
@@ -160,12 +160,15 @@ pub(crate) async fn pages<P: DeserializeOwned, T>(
     }
 }
 
-/// One failure does not keep the rest from being tried.
 pub(crate) async fn each(names: &[String], request: impl Fn(&str) -> RequestBuilder) -> Result<()> {
+    each_with(names, async |name| crate::print::patiently(name, request(name).call()).await).await
+}
+
+/// One failure does not keep the rest from being tried.
+pub(crate) async fn each_with(names: &[String], call: impl AsyncFn(&str) -> Result<Response>) -> Result<()> {
     let mut failures = Vec::new();
     for name in names {
-        let result = crate::print::patiently(name, request(name).call()).await;
-        failures.extend(result.err().map(|error| format!("{error:#}")));
+        failures.extend(call(name).await.err().map(|error| format!("{error:#}")));
     }
     ensure!(failures.is_empty(), failures.join("\nhibernal: "));
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
 use hibernal_engine::model::Size;
-use hibernal_engine::{Settings, parse_duration};
+use hibernal_engine::{Retention, Settings, StoreSettings, parse_duration};
 
 use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
 use crate::{Arguments, Command};
@@ -64,6 +64,24 @@ pub(crate) struct Options {
     /// What the loop file leaves free on the host [default: 1GiB]
     #[arg(long, env = "HIBERNAL_HOST_RESERVE", value_name = "SIZE")]
     host_reserve: Option<Size>,
+    /// Where saves go: s3://BUCKET/PREFIX, gs://, az:// or file:///PATH. Without one, a lost host loses its sandboxes
+    #[arg(long, env = "HIBERNAL_STORE", value_name = "URL")]
+    store: Option<String>,
+    /// How often a sandbox that writes is saved, unless it asks otherwise [default: 2s]
+    #[arg(long, env = "HIBERNAL_SAVE_INTERVAL", value_name = "DURATION", value_parser = parse_duration)]
+    save_interval: Option<Duration>,
+    /// A sandbox is held while its oldest unsaved write is older, unless it asks otherwise [default: off]
+    #[arg(long, env = "HIBERNAL_MAX_LAG", value_name = "DURATION", value_parser = parse_duration)]
+    max_lag: Option<Duration>,
+    /// A sandbox that has been hibernated or stopped this long leaves the pool [default: off]
+    #[arg(long, env = "HIBERNAL_ARCHIVE_AFTER", value_name = "DURATION", value_parser = parse_duration)]
+    archive_after: Option<Duration>,
+    /// Which past saves are kept, as AGE/EVERY, or "off" [default: 10min/all,2h/1min,2d/1h,30d/1d]
+    #[arg(long, env = "HIBERNAL_KEEP_SAVES", value_name = "RULES")]
+    keep_saves: Option<Retention>,
+    /// How long data that no save needs stays in the store [default: 2h]
+    #[arg(long, env = "HIBERNAL_GC_GRACE", value_name = "DURATION", value_parser = parse_duration)]
+    gc_grace: Option<Duration>,
     /// Make sandboxes from E2B's SDKs pause at their timeout and wake on access, instead of being killed
     #[arg(
         long, env = "HIBERNAL_E2B_PERSIST", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
@@ -100,8 +118,21 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     defaults.cpus = options.default_cpus.unwrap_or(defaults.cpus);
     defaults.memory = options.default_memory.unwrap_or(defaults.memory);
     defaults.disk = options.default_disk.unwrap_or(defaults.disk);
+    let store = StoreSettings {
+        url: options
+            .store
+            .map(|url| url.trim().trim_end_matches('/').to_owned())
+            .filter(|url| !url.is_empty()),
+        interval: options.save_interval.unwrap_or(engine.store.interval),
+        max_lag: options.max_lag.unwrap_or(engine.store.max_lag),
+        archive_after: options.archive_after.unwrap_or(engine.store.archive_after),
+        retention: options.keep_saves.unwrap_or_default(),
+        grace: options.gc_grace.unwrap_or(engine.store.grace),
+    };
     let engine = Settings {
-        // Not a flag, since every user of the machine can read those.
+        store,
+        // Not flags, since every user of the machine can read those.
+        master_key: crate::client::variable("HIBERNAL_MASTER_KEY"),
         admin_key: crate::client::variable(API_KEY_VARIABLE),
         default_idle: options.default_idle.unwrap_or(engine.default_idle),
         hibernate_after: options.hibernate_after.unwrap_or(engine.hibernate_after),

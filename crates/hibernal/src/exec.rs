@@ -150,9 +150,9 @@ pub(crate) async fn waking(
     sandbox: &str,
     request: impl Fn() -> RequestBuilder,
 ) -> Result<Response> {
-    match request().call().await {
+    match client.showing_download(sandbox, request().call()).await {
         Err(error) if Refused::has_code(&error, Problem::ASLEEP) => {
-            client.post(&["sandboxes", sandbox, "resume"]).call().await?;
+            client.showing_download(sandbox, client.post(&["sandboxes", sandbox, "resume"]).call()).await?;
             request().call().await
         }
         result => result,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use hibernal_api::wire::{self, Event, Sandbox, SandboxPage};
 use hibernal_engine::MAX_PAGE;
-use hibernal_engine::model::StateKind;
+use hibernal_engine::model::{Size, StateKind};
 
 use crate::client::{self, Call, Client};
 use crate::print::{self, Format, time, words};
@@ -131,6 +131,10 @@ pub(crate) fn command_line(argv: &[String]) -> String {
     if line.chars().count() > 100 { format!("{line:.99}…") } else { line }
 }
 
+pub(crate) fn with_memory(save: &wire::RecoveredSave) -> &'static str {
+    if save.memory { "with memory" } else { "files only" }
+}
+
 fn command_row(command: &wire::Command) -> Vec<String> {
     let service = command.service.as_ref().map(|name| format!("(service {name}) ")).unwrap_or_default();
     let line = format!("{service}{}", command_line(&command.argv));
@@ -155,6 +159,14 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
     let loss = |loss: &wire::Recovery| {
         format!("{} ({}) {}", time(loss.at), words(&loss.reason), loss.detail.as_deref().unwrap_or_default())
     };
+    let saved = |lag: wire::Seconds| {
+        format!(
+            "{}, with a lag of {:.1} s",
+            sandbox.saved_at.map_or("not yet".into(), time),
+            lag.0.as_secs_f64()
+        )
+    };
+    let recovered = sandbox.recovery.as_ref().and_then(|recovery| recovery.save.as_ref());
     vec![
         ("id", Some(sandbox.id.clone())),
         ("name", sandbox.name.clone()),
@@ -185,6 +197,31 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
         ("outbound", (!sandbox.outbound).then(|| "off".into())),
         ("public ports", ports.map_or(Some("all".into()), listed)),
         ("metadata", listed(sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect())),
-        ("processes lost", sandbox.recovery.as_ref().map(loss)),
+        ("saved", sandbox.save_lag_seconds.map(saved)),
+        ("saves fail", sandbox.save_failure.clone()),
+        ("held", sandbox.held.then(|| "until the store catches up".into())),
+        ("save interval", sandbox.save_interval_seconds.map(print::duration)),
+        ("maximum lag", sandbox.max_lag_seconds.map(print::duration)),
+        ("left out", listed(sandbox.leave_out.iter().map(|path| path.display().to_string()).collect())),
+        (
+            "fetching",
+            sandbox
+                .download
+                .as_ref()
+                .map(|it| format!("{} of {}", Size(it.done_bytes), Size(it.total_bytes))),
+        ),
+        (
+            if recovered.is_some() { "recovered" } else { "processes lost" },
+            sandbox.recovery.as_ref().map(loss),
+        ),
+        (
+            "from",
+            recovered.map(|save| format!("save {} of {}, {}", save.id, time(save.at), with_memory(save))),
+        ),
+        (
+            "was running",
+            recovered
+                .and_then(|save| listed(save.commands.iter().map(|it| command_line(&it.argv)).collect())),
+        ),
     ]
 }

@@ -13,6 +13,7 @@ use reqwest::{Method, RequestBuilder};
 
 use crate::client::{self, Call, Client};
 use crate::print;
+use crate::saves::Saving;
 
 const EPHEMERAL_LIFETIME: Seconds = Seconds(Duration::from_hours(1));
 
@@ -54,11 +55,16 @@ pub(crate) enum Command {
         #[arg(long, value_enum, value_name = "ACTION")]
         on_deadline: Option<Action>,
     },
-    /// Change when a sandbox sleeps, wakes and is removed
+    /// Change when a sandbox sleeps, wakes and is removed, and how it is saved
     Set {
         id: String,
         #[command(flatten)]
         limits: Limits,
+        #[command(flatten)]
+        saving: Saving,
+        /// Leave no path out any more
+        #[arg(long, conflicts_with = "leave_out")]
+        save_all: bool,
         /// Whether a command, a file call or a request to a port wakes it
         #[arg(long, value_name = "BOOL")]
         wake_on_access: Option<bool>,
@@ -95,7 +101,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct Create {
-    /// A template or a snapshot [default: base]
+    /// A template, a snapshot, or SANDBOX@POINT with a save or a time [default: base]
     #[arg(long, short)]
     template: Option<String>,
     /// A name that can be used instead of the id
@@ -107,6 +113,8 @@ pub(crate) struct Create {
     mortality: Mortality,
     #[command(flatten)]
     limits: Limits,
+    #[command(flatten)]
+    saving: Saving,
     /// Set a deadline this far ahead
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     timeout: Option<Seconds>,
@@ -186,6 +194,8 @@ pub(crate) enum Sleep {
     Hibernated,
     /// Keep only the files
     Stopped,
+    /// Keep processes and files, in the store alone
+    Archived,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -244,6 +254,9 @@ impl Create {
             idle_seconds: self.limits.idle,
             retention_seconds: unless_off(self.limits.retention),
             max_age_seconds: unless_off(self.limits.max_age),
+            save_interval_seconds: self.saving.save_interval,
+            max_lag_seconds: self.saving.max_lag,
+            leave_out: self.saving.leave_out.into_iter().collect(),
             outbound: Some(!self.no_outbound),
             public_ports: self.publish.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
@@ -257,22 +270,24 @@ impl Command {
         let act = |id: &str, verb| client.post(&["sandboxes", id, verb]);
         match self {
             Self::Create(create) => {
-                print::line(client.post(&["sandboxes"]).json(&create.request()).fetch::<Sandbox>().await?.id)
+                let request = client.post(&["sandboxes"]).json(&create.request());
+                print::line(print::patiently("Creating", request.fetch::<Sandbox>()).await?.id)
             }
             Self::Pause { targets, to } => {
                 let to = Some(match to {
                     Sleep::Frozen => Depth::Frozen,
                     Sleep::Hibernated => Depth::Hibernated,
                     Sleep::Stopped => Depth::Stopped,
+                    Sleep::Archived => Depth::Archived,
                 });
                 targets.each(|id| act(id, "pause").json(&Pause { to })).await
             }
             Self::Resume { targets, no_memory } => {
-                targets
-                    .each(|id| {
-                        act(id, "resume").json(&Resume { discard_memory: no_memory, ..Resume::default() })
-                    })
-                    .await
+                let resume = Resume { discard_memory: no_memory, ..Resume::default() };
+                client::each_with(&targets.ids, async |id| {
+                    client.showing_download(id, act(id, "resume").json(&resume).call()).await
+                })
+                .await
             }
             Self::Resize { id, sizes: Sizes { cpus, memory, disk } } => {
                 ensure!(cpus.is_some() || memory.or(disk).is_some(), "give --cpus, --memory or --disk");
@@ -287,12 +302,22 @@ impl Command {
                     Deadline { timeout_seconds: timeout, on_deadline: on_deadline.map(Into::into) };
                 client.put(&["sandboxes", &id, "deadline"]).json(&deadline).call().await.map(drop)
             }
-            Self::Set { id, limits: Limits { idle, retention, max_age }, wake_on_access } => {
+            Self::Set {
+                id,
+                limits: Limits { idle, retention, max_age },
+                saving,
+                save_all,
+                wake_on_access,
+            } => {
                 let settings = Settings {
                     idle_seconds: idle,
                     retention_seconds: retention,
                     max_age_seconds: max_age,
                     wake_on_access,
+                    save_interval_seconds: saving.save_interval,
+                    max_lag_seconds: saving.max_lag,
+                    leave_out: (save_all || !saving.leave_out.is_empty())
+                        .then(|| saving.leave_out.into_iter().collect()),
                 };
                 client.request(Method::PATCH, &["sandboxes", &id]).json(&settings).call().await.map(drop)
             }

@@ -1,12 +1,14 @@
 //! Commands about the machine and its server.
 
 use anyhow::{Result, ensure};
-use hibernal_api::wire::ServerStatus;
+use hibernal_api::wire::{ServerStatus, StoreStatus};
 use hibernal_engine::doctor;
 use serde::Serialize;
 
 use crate::client::{Call, Client, variable};
 use crate::print::{self, Format};
+
+const NO_STORE: &str = "none: if this host is lost, its sandboxes are lost with it (see \"serve --store\")";
 
 #[derive(Serialize)]
 struct Finding {
@@ -44,6 +46,16 @@ pub(crate) fn doctor(format: Format) -> Result<()> {
     Ok(())
 }
 
+fn describe_store(store: &StoreStatus) -> String {
+    let lag = store.greatest_lag_seconds.0.as_secs_f64();
+    let state = match store.unsaved {
+        0 => "everything is saved".into(),
+        count => format!("{count} unsaved, with a lag of up to {lag:.1} s"),
+    };
+    let parts = [Some(&store.url), store.problem.as_ref(), store.generation.is_some().then_some(&state)];
+    parts.into_iter().flatten().cloned().collect::<Vec<_>>().join("; ")
+}
+
 pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
     format.show_facts(&client.get(&["status"]).fetch::<ServerStatus>().await?, |status| {
         let counts: Vec<_> =
@@ -53,6 +65,7 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
             ("started", print::time(status.started_at)),
             ("host", format!("{} CPUs, {}", status.cpus, status.memory_bytes)),
             ("pool", format!("{} free of {}, on {}", status.pool_free_bytes, status.pool_bytes, status.pool)),
+            ("store", status.store.as_ref().map_or(NO_STORE.into(), describe_store)),
             ("sandboxes", if counts.is_empty() { "none".into() } else { counts.join(", ") }),
             (
                 "hibernation",

@@ -8,9 +8,11 @@ mod inspect;
 mod lifecycle;
 mod machine;
 mod print;
+mod saves;
 mod serve;
 mod services;
 mod snapshots;
+mod store;
 mod templates;
 mod transfer;
 
@@ -73,6 +75,10 @@ enum Remote {
     Inspect(inspect::Command),
     #[command(flatten)]
     Snapshots(snapshots::Command),
+    #[command(flatten)]
+    Saves(saves::Command),
+    #[command(flatten)]
+    Store(store::Command),
     /// Manage the commands that a sandbox keeps running
     #[command(subcommand)]
     Service(services::Command),
@@ -85,6 +91,11 @@ fn main() -> ExitCode {
     if let Some(code) = hibernal_engine::run_if_helper() {
         return code;
     }
+    #[expect(
+        deprecated,
+        reason = "the other provider is a large C library, for a key exchange that few stores offer"
+    )]
+    drop(rustls::crypto::ring::default_provider().install_default());
     let arguments = Arguments::parse();
     let passes_code = matches!(arguments.command, Command::Remote(Remote::Exec(_) | Remote::Shell(_)));
     match run(arguments) {
@@ -134,6 +145,8 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Cp(copy) => copy.run(client).await?,
         Remote::Inspect(command) => command.run(client).await?,
         Remote::Snapshots(command) => command.run(client).await?,
+        Remote::Saves(command) => command.run(client).await?,
+        Remote::Store(command) => command.run(client).await?,
         Remote::Service(command) => command.run(client).await?,
         Remote::Template(command) => command.run(client).await?,
     }

@@ -25,16 +25,16 @@ pub(crate) enum Command {
         #[command(flatten)]
         mortality: Mortality,
     },
-    /// Go back to a snapshot, and print the id of a new one that undoes this
+    /// Go back to an earlier point, and print the id of a snapshot that undoes this
     Rollback {
         id: String,
-        /// A snapshot, or "template"
+        /// A snapshot, a save, a time such as 2026-03-01T14:30:00Z or "10min ago", or "template"
         point: String,
     },
     /// List the files that differ between two points
     Diff {
         id: String,
-        /// A snapshot, "template" or "now"
+        /// A snapshot, a save, a time, "template" or "now"
         #[arg(default_value = "template")]
         from: String,
         #[arg(default_value = "now")]

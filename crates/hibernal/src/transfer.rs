@@ -1,15 +1,19 @@
-//! Local files as streams, with progress.
+//! Local files as streams, and the progress of transfers.
 
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use hibernal_api::wire::Sandbox;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio_util::io::ReaderStream;
+
+use crate::client::{Call, Client};
 
 const CHUNK: usize = 256 << 10;
 
@@ -36,12 +40,43 @@ pub(crate) fn archive(directory: &Path, options: &[&str]) -> Result<Data> {
     Ok(output.chain(verdict).boxed())
 }
 
-/// Shows on a terminal how much has gone by.
-pub(crate) fn with_progress(data: Data, total: Option<u64>) -> Result<Data> {
+/// It shows on a terminal only.
+pub(crate) fn byte_bar(total: Option<u64>) -> Result<ProgressBar> {
     let (bar, template) = match total {
-        Some(total) => (ProgressBar::new(total), "{bytes} of {total_bytes} {wide_bar} {eta} left"),
-        None => (ProgressBar::no_length(), "{bytes}, {bytes_per_sec}"),
+        Some(total) => (ProgressBar::new(total), "{msg}{bytes} of {total_bytes} {wide_bar} {eta} left"),
+        None => (ProgressBar::no_length(), "{msg}{bytes}, {bytes_per_sec}"),
     };
-    let bar = bar.with_style(ProgressStyle::with_template(template)?).with_finish(ProgressFinish::AndClear);
+    Ok(bar.with_style(ProgressStyle::with_template(template)?).with_finish(ProgressFinish::AndClear))
+}
+
+/// Shows how much has gone by.
+pub(crate) fn with_progress(data: Data, total: Option<u64>) -> Result<Data> {
+    let bar = byte_bar(total)?;
     Ok(data.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)).boxed())
+}
+
+impl Client {
+    /// Shows how far the sandbox has come from the store, if `work` has to wait for that.
+    pub(crate) async fn showing_download<T>(
+        &self,
+        id: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let show = async {
+            let mut bar = None;
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                let found = self.get(&["sandboxes", id]).fetch::<Sandbox>().await;
+                if let Some(download) = found.ok().and_then(|sandbox| sandbox.download) {
+                    let bar = bar.get_or_insert(byte_bar(Some(0))?.with_message("Fetching from the store: "));
+                    bar.set_length(download.total_bytes);
+                    bar.set_position(download.done_bytes);
+                }
+            }
+        };
+        tokio::select! {
+            done = work => done,
+            failed = show => failed,
+        }
+    }
 }

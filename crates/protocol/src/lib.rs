@@ -25,6 +25,9 @@ pub const VERSION: u32 = 1;
 /// A container's guest inherits its listening socket as this descriptor.
 pub const LISTENER_FD: i32 = 3;
 
+/// The abstract name of that socket.
+pub const LISTENER_NAME: &[u8] = b"hibernal-guest";
+
 /// The first frame of every call. `->` is what follows it from the server, `<-` what the guest answers.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -46,6 +49,9 @@ pub enum Request {
     Journal { since: u64, follow: bool },
     /// `<- Reply<Activity>`
     Activity,
+    /// `<- Reply<()>` once something in the sandbox asks for a save. `-> Reply<String>`: its id, or why there is none.
+    /// `<- Reply<()>`
+    AwaitSaveRequest,
     /// See [`FileOp`].
     File(FileRequest),
     /// Starts a watch that stays in the guest under `id`. `<- Reply<()>`

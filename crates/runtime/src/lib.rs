@@ -62,6 +62,12 @@ pub trait Runtime: Debug + Send + Sync {
     /// The names whose last restore is known to have ended before any process ran, by this server or an earlier one.
     fn unrun(&self) -> Vec<String>;
 
+    /// The guest's program that a memory image needs. Blocks.
+    fn guest_of(&self, image: &Path) -> Result<Vec<u8>>;
+
+    /// Makes a guest's program available to the images that need it. Blocks.
+    fn add_guest(&self, program: &[u8]) -> Result<()>;
+
     /// Says what dumps and restores memory, or why nothing can.
     async fn check_hibernation(&self) -> Result<String>;
 

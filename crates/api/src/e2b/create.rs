@@ -128,6 +128,7 @@ impl Create {
                 ..TimeLimits::default()
             },
             worker: None,
+            saving: Default::default(),
             network: NetworkSettings {
                 outbound: self.allow_internet_access.unwrap_or(true),
                 public_ports: match network.allow_public_traffic {

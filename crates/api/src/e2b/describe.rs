@@ -84,7 +84,7 @@ pub(super) fn detail(app: &App, sandbox: &Sandbox) -> Value {
         },
         "pauseMode": match record.state {
             State::Running => None,
-            State::Frozen | State::Hibernated => Some("full"),
+            state if state == State::Frozen || record.memory.is_some() => Some("full"),
             _ => Some("filesystem"),
         },
     });

@@ -203,7 +203,7 @@ struct Retention {
 
 async fn set_retention(Named(sandbox): Named, Input(request): Input<Retention>) -> Result<StatusCode> {
     let period = retention(request.paused_retention_seconds)?;
-    sandbox.change_limits(None, move |limits| limits.retention = period).await?;
+    sandbox.change_settings(None, move |limits| limits.retention = period, |_| ()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

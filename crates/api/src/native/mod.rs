@@ -4,9 +4,11 @@ mod commands;
 mod files;
 mod ports;
 mod sandboxes;
+mod saves;
 mod server;
 mod services;
 mod snapshots;
+mod store;
 pub mod wire;
 
 use std::time::Duration;
@@ -48,6 +50,8 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(server::routes())
         .merge(sandboxes::routes())
         .merge(snapshots::routes())
+        .merge(saves::routes())
+        .merge(store::routes())
         .merge(commands::routes())
         .merge(services::routes())
         .merge(files::routes())

@@ -3,7 +3,9 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use hibernal_engine::model::{Depth, NetworkSettings, PublicPorts, StateKind, TimeLimits, Wake};
+use hibernal_engine::model::{
+    Depth, NetworkSettings, PublicPorts, SaveSettings, StateKind, TimeLimits, Wake,
+};
 use hibernal_engine::{BASE_TEMPLATE, Filter, WantedResources};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -35,22 +37,16 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_metrics))
 }
 
-pub(super) fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
-    Json(Sandbox::from(&*sandbox.record()))
+pub(super) async fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
+    Json(Sandbox::of(&sandbox.record(), sandbox.saving().await))
 }
 
 fn wake(on_access: bool) -> Wake {
     if on_access { Wake::Always } else { Wake::Never }
 }
 
-/// Create a sandbox
-#[utoipa::path(post, path = "/api/sandboxes", request_body = NewSandbox, responses((status = CREATED, body = Sandbox)))]
-async fn create_sandbox(
-    State(app): State<App>,
-    Key(caller): Key,
-    Input(request): Input<NewSandbox>,
-) -> Result<(StatusCode, Json<Sandbox>)> {
-    let new = hibernal_engine::NewSandbox {
+pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
+    hibernal_engine::NewSandbox {
         template: request.template.unwrap_or_else(|| BASE_TEMPLATE.into()),
         name: request.name,
         resources: WantedResources {
@@ -74,10 +70,24 @@ async fn create_sandbox(
             loopback_ports: true,
             host_header: Some(HOST_HEADER.into()),
         },
+        saving: SaveSettings {
+            interval: request.save_interval_seconds.map(Into::into),
+            max_lag: request.max_lag_seconds.map(Into::into),
+            leave_out: request.leave_out,
+        },
         metadata: request.metadata,
         env: request.env,
-    };
-    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, new).await?)))
+    }
+}
+
+/// Create a sandbox
+#[utoipa::path(post, path = "/api/sandboxes", request_body = NewSandbox, responses((status = CREATED, body = Sandbox)))]
+async fn create_sandbox(
+    State(app): State<App>,
+    Key(caller): Key,
+    Input(request): Input<NewSandbox>,
+) -> Result<(StatusCode, Json<Sandbox>)> {
+    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, translate(request)).await?).await))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -123,7 +133,10 @@ async fn list_sandboxes(
         ..Filter::default()
     };
     let page = app.engine.list(&caller, &filter, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
-    let sandboxes = page.items.iter().map(Sandbox::from).collect();
+    let mut sandboxes = Vec::new();
+    for record in &page.items {
+        sandboxes.push(Sandbox::of(record, app.engine.saving_of(record).await));
+    }
     Ok(Json(SandboxPage { sandboxes, next: page.next.map(|cursor| cursor.to_string()) }))
 }
 
@@ -135,10 +148,10 @@ async fn get_sandbox(Named(sandbox): Named) -> Result<Json<Sandbox>> {
     // The disk may be purged this instant, which leaves the rest as true as ever.
     let (used, awake) = tokio::join!(sandbox.disk_used(), sandbox.awake());
     let awake = awake.map(|awake| Awake { because: awake.cause, until: awake.until });
-    Ok(Json(Sandbox { disk_used_bytes: used.ok(), awake, ..describe(&sandbox).0 }))
+    Ok(Json(Sandbox { disk_used_bytes: used.ok(), awake, ..describe(&sandbox).await.0 }))
 }
 
-/// Change when a sandbox sleeps, wakes and is removed
+/// Change when a sandbox sleeps, wakes and is removed, and how it is saved
 #[utoipa::path(patch, path = "/api/sandboxes/{id}", request_body = Settings, responses((status = OK, body = Sandbox)))]
 async fn change_settings(Named(sandbox): Named, Input(request): Input<Settings>) -> Result<Json<Sandbox>> {
     let change = move |limits: &mut TimeLimits| {
@@ -151,15 +164,20 @@ async fn change_settings(Named(sandbox): Named, Input(request): Input<Settings>)
             }
         }
     };
-    sandbox.change_limits(request.wake_on_access.map(wake), change).await?;
-    Ok(describe(&sandbox))
+    let change_saving = move |saving: &mut SaveSettings| {
+        saving.interval = request.save_interval_seconds.map(Into::into).or(saving.interval);
+        saving.max_lag = request.max_lag_seconds.map(Into::into).or(saving.max_lag);
+        saving.leave_out = request.leave_out.unwrap_or_else(|| std::mem::take(&mut saving.leave_out));
+    };
+    sandbox.change_settings(request.wake_on_access.map(wake), change, change_saving).await?;
+    Ok(describe(&sandbox).await)
 }
 
 /// Keep a sandbox from sleeping for idleness, for a time
 #[utoipa::path(put, path = "/api/sandboxes/{id}/hold", request_body = Hold, responses((status = OK, body = Sandbox)))]
 async fn hold(Named(sandbox): Named, Input(request): Input<Hold>) -> Result<Json<Sandbox>> {
     sandbox.hold(request.seconds.into()).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -175,7 +193,7 @@ struct Removal {
 #[utoipa::path(delete, path = "/api/sandboxes/{id}", params(Removal), responses((status = OK, body = Sandbox)))]
 async fn remove_sandbox(Named(sandbox): Named, Query(query): Query<Removal>) -> Result<Json<Sandbox>> {
     sandbox.remove(query.purge).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 /// Pause a sandbox
@@ -184,7 +202,7 @@ async fn remove_sandbox(Named(sandbox): Named, Query(query): Query<Removal>) -> 
 #[utoipa::path(post, path = "/api/sandboxes/{id}/pause", request_body = Pause, responses((status = OK, body = Sandbox)))]
 async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<Json<Sandbox>> {
     sandbox.pause(request.to.unwrap_or(Depth::Frozen)).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 /// Resume a sandbox
@@ -196,28 +214,28 @@ async fn resume(Named(sandbox): Named, Input(request): Input<Resume>) -> Result<
         resources: WantedResources::default(),
     };
     sandbox.resume(options).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 /// Change a sandbox's limits, in any state
 #[utoipa::path(post, path = "/api/sandboxes/{id}/resize", request_body = Resize, responses((status = OK, body = Sandbox)))]
 async fn resize(Named(sandbox): Named, Input(request): Input<Resize>) -> Result<Json<Sandbox>> {
     sandbox.resize(request.into()).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 /// Set or clear the deadline
 #[utoipa::path(put, path = "/api/sandboxes/{id}/deadline", request_body = Deadline, responses((status = OK, body = Sandbox)))]
 async fn set_deadline(Named(sandbox): Named, Input(request): Input<Deadline>) -> Result<Json<Sandbox>> {
     sandbox.set_timeout(request.timeout_seconds.map(Into::into), request.on_deadline.map(Into::into)).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 /// Bring a removed sandbox back, stopped
 #[utoipa::path(post, path = "/api/sandboxes/{id}/undelete", responses((status = OK, body = Sandbox)))]
 async fn undelete(Named(sandbox): Named) -> Result<Json<Sandbox>> {
     sandbox.undelete().await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 #[derive(Deserialize, IntoParams)]

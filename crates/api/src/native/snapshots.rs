@@ -109,7 +109,7 @@ async fn fork(Named(sandbox): Named, Input(request): Input<Fork>) -> Result<(Sta
     let mut forks = Forks::default();
     for result in sandbox.fork(fork).await? {
         match result {
-            Ok(fork) => forks.sandboxes.push(describe(&fork).0),
+            Ok(fork) => forks.sandboxes.push(describe(&fork).await.0),
             Err(error) => forks.errors.push(Problem::of(error.into())),
         }
     }
@@ -125,7 +125,7 @@ async fn fork(Named(sandbox): Named, Input(request): Input<Fork>) -> Result<(Sta
 )]
 async fn roll_back(Named(sandbox): Named, Input(request): Input<Rollback>) -> Result<Json<RolledBack>> {
     let undo = sandbox.roll_back(request.to.into()).await?.into();
-    Ok(Json(RolledBack { sandbox: describe(&sandbox).0, undo }))
+    Ok(Json(RolledBack { sandbox: describe(&sandbox).await.0, undo }))
 }
 
 /// Reset a sandbox for its next job
@@ -134,14 +134,14 @@ async fn roll_back(Named(sandbox): Named, Input(request): Input<Rollback>) -> Re
 #[utoipa::path(post, path = "/api/sandboxes/{id}/reset", request_body = Reset, responses((status = OK, body = Sandbox)))]
 async fn reset(Named(sandbox): Named, Input(request): Input<Reset>) -> Result<Json<Sandbox>> {
     sandbox.reset(request.to.map_or(Point::Template, Point::from)).await?;
-    Ok(describe(&sandbox))
+    Ok(describe(&sandbox).await)
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct Points {
-    /// A snapshot, `now`, or `template`, the default.
+    /// A snapshot, a save, a time, `now`, or `template`, the default.
     from: Option<String>,
     /// The same; `now` by default.
     to: Option<String>,

@@ -58,6 +58,12 @@ text_id!(CommandId, 16);
 text_id!(NodeId, 12);
 text_id!(TeamId);
 
+impl From<&str> for TeamId {
+    fn from(name: &str) -> Self {
+        Self(name.into())
+    }
+}
+
 impl Default for TeamId {
     fn default() -> Self {
         Self("default".into())
@@ -69,6 +75,11 @@ impl Default for TeamId {
 pub struct SubvolumeId(pub u64);
 
 impl SubvolumeId {
+    /// A qgroup's number has room for 48 bits.
+    pub fn random() -> Self {
+        Self(rand::random_range(1..1 << 48))
+    }
+
     pub(crate) fn column(self) -> i64 {
         self.0 as i64
     }

@@ -2,6 +2,7 @@
 
 mod id;
 mod sandbox;
+mod saving;
 mod size;
 mod snapshot;
 
@@ -11,10 +12,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId};
 pub use self::sandbox::*;
+pub use self::saving::{RecoveredSave, SaveSettings};
 pub use self::size::Size;
 pub use self::snapshot::{MemoryImage, Snapshot};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ApiKey {
     pub hash: String,
     pub team: TeamId,
@@ -30,7 +32,7 @@ pub struct Template {
     pub created_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     pub id: CommandId,
     pub pid: u32,
@@ -88,6 +90,15 @@ pub enum EventKind {
     Stopped,
     /// Started afresh from its disk.
     Booted,
+    Archived,
+    /// Its files came back from the store.
+    Downloaded,
+    /// Taken over from the store, without its files so far.
+    Recovered,
+    /// Another server has taken it over.
+    Superseded,
+    SavesBehind,
+    SavesCaughtUp,
     Resized,
     Snapshotted,
     RolledBack,

@@ -6,7 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{CommandId, MemoryImage, NodeId, SandboxId, Size, SubvolumeId, TeamId};
+use super::{
+    CommandId, MemoryImage, NodeId, RecoveredSave, SandboxId, SaveSettings, Size, SubvolumeId, TeamId,
+};
 
 pub type Metadata = BTreeMap<String, String>;
 pub type Services = BTreeMap<String, Service>;
@@ -21,8 +23,9 @@ pub struct Sandbox {
     pub name: Option<String>,
     pub template: SubvolumeId,
     pub template_name: String,
+    /// While the sandbox is archived, neither this nor its memory need be in the pool.
     pub disk: SubvolumeId,
-    /// Present exactly while the sandbox is hibernated.
+    /// Present while the sandbox is hibernated, or was archived from there.
     pub memory: Option<MemoryImage>,
     /// Why a frozen sandbox could not be hibernated.
     pub dump_failure: Option<String>,
@@ -45,6 +48,9 @@ pub struct Sandbox {
     pub parent: Option<SandboxId>,
     pub services: Services,
     pub network: NetworkSettings,
+    pub saving: SaveSettings,
+    /// Set by a reset, until the saves from before it have left the store.
+    pub has_stale_saves: bool,
     pub metadata: Metadata,
     /// The environment variables, encrypted under the master key.
     pub sealed_env: String,
@@ -70,6 +76,20 @@ impl Sandbox {
                     .min()
             }
         }
+    }
+
+    /// Only such a sandbox is saved, and can be brought back after it is removed.
+    pub fn is_persistent(&self) -> bool {
+        self.expires_at.is_none()
+    }
+
+    /// If the sandbox has not run since it was recovered, the report of that stays, and is corrected.
+    pub fn lose_memory(&mut self, loss: Recovery) {
+        let earlier =
+            self.recovery.take().filter(|earlier| self.asleep_since.is_some_and(|since| since <= earlier.at));
+        let save =
+            earlier.and_then(|earlier| earlier.save).map(|save| RecoveredSave { memory: false, ..save });
+        (self.memory, self.recovery) = (None, Some(Recovery { save, ..loss }));
     }
 
     pub fn too_old_at(&self) -> Option<Timestamp> {
@@ -114,6 +134,7 @@ pub enum State {
     Frozen,
     Hibernated,
     Stopped,
+    Archived,
     /// The disk is kept, and the sandbox can be brought back.
     Removed {
         purge_at: Timestamp,
@@ -131,6 +152,7 @@ impl State {
             Self::Frozen => StateKind::Frozen,
             Self::Hibernated => StateKind::Hibernated,
             Self::Stopped => StateKind::Stopped,
+            Self::Archived => StateKind::Archived,
             Self::Removed { .. } => StateKind::Removed,
             Self::Purged { .. } => StateKind::Purged,
         }
@@ -151,15 +173,24 @@ pub enum StateKind {
     Frozen,
     Hibernated,
     Stopped,
+    Archived,
     Removed,
     Purged,
 }
 
 impl StateKind {
-    pub const ALL: [Self; 6] =
-        [Self::Running, Self::Frozen, Self::Hibernated, Self::Stopped, Self::Removed, Self::Purged];
-    pub const ASLEEP: [Self; 3] = [Self::Frozen, Self::Hibernated, Self::Stopped];
-    pub const PRESENT: [Self; 4] = [Self::Running, Self::Frozen, Self::Hibernated, Self::Stopped];
+    pub const ALL: [Self; 7] = [
+        Self::Running,
+        Self::Frozen,
+        Self::Hibernated,
+        Self::Stopped,
+        Self::Archived,
+        Self::Removed,
+        Self::Purged,
+    ];
+    pub const ASLEEP: [Self; 4] = [Self::Frozen, Self::Hibernated, Self::Stopped, Self::Archived];
+    pub const PRESENT: [Self; 5] =
+        [Self::Running, Self::Frozen, Self::Hibernated, Self::Stopped, Self::Archived];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -167,6 +198,7 @@ impl StateKind {
             Self::Frozen => "frozen",
             Self::Hibernated => "hibernated",
             Self::Stopped => "stopped",
+            Self::Archived => "archived",
             Self::Removed => "removed",
             Self::Purged => "purged",
         }
@@ -194,6 +226,12 @@ pub enum Reason {
     PoolFull,
     HostRebooted,
     GuestDied,
+    HostLost,
+    /// Another server has recovered from this one's store.
+    Superseded,
+    AsleepLong,
+    /// Something to do with the store, which the event's detail gives.
+    Store,
     /// The change before this one could not be carried out, and was taken back.
     Reverted,
 }
@@ -227,6 +265,7 @@ pub enum Depth {
     Frozen,
     Hibernated,
     Stopped,
+    Archived,
 }
 
 /// Whether a call to a sleeping sandbox wakes it.
@@ -261,4 +300,11 @@ pub struct Recovery {
     pub at: Timestamp,
     pub reason: Reason,
     pub detail: Option<String>,
+    pub save: Option<RecoveredSave>,
+}
+
+impl Recovery {
+    pub fn now(reason: Reason, detail: Option<String>) -> Self {
+        Self { at: Timestamp::now(), reason, detail, save: None }
+    }
 }

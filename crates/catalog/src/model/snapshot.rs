@@ -1,5 +1,8 @@
 //! The records of snapshots and memory images.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,8 @@ pub struct Snapshot {
     pub memory: Option<MemoryImage>,
     pub resources: Resources,
     pub services: Services,
+    /// These stay out of the store, also in sandboxes that start from the snapshot.
+    pub leave_out: BTreeSet<PathBuf>,
     /// Sealed for `sandbox`.
     pub sealed_env: String,
     pub created_at: Timestamp,

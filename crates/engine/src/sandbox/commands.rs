@@ -92,7 +92,10 @@ impl Sandbox {
 
     /// With no offset, only new output is sent.
     pub async fn attach(&self, command: Selector, offset: Option<u64>, until: Until) -> Result<Attachment> {
-        if self.record().state == State::Stopped && matches!(command, Selector::Id(_)) {
+        if matches!(self.record().state, State::Stopped | State::Archived)
+            && self.record().memory.is_none()
+            && matches!(command, Selector::Id(_))
+        {
             return Err(Error::new(
                 ErrorKind::NotFound,
                 "the sandbox is stopped, and output is kept only in its memory",

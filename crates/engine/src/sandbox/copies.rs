@@ -17,8 +17,6 @@ use crate::subvolumes::Scratch;
 use crate::{Caller, Error, ErrorKind, NewSandbox, Result, WantedResources, Worker, crash};
 
 const MAX_FORKS: u32 = 100;
-/// With more than this still to be written out, that is done before the workload is held still.
-const LITTLE_UNWRITTEN: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct NewSnapshot {
@@ -81,6 +79,7 @@ impl Sandbox {
                     .map(|parent| Worker { parent: parent.to_string(), inherit_secrets: false })
             }),
             network: record.network.clone(),
+            saving: record.saving.clone(),
             metadata: record.metadata.clone(),
             env: if fork.worker.is_none() { self.given_env()? } else { Default::default() },
         };
@@ -94,6 +93,7 @@ impl Sandbox {
             "memory may hold secrets, so a worker gets it only if it inherits them".into()
         })?;
         let turn = self.turn().await;
+        turn.download().await?;
         let record = turn.present_record()?;
         let seed = Seed {
             disk: record.disk,
@@ -149,24 +149,6 @@ fn suggest_files_only(error: Error) -> Error {
 }
 
 impl Turn {
-    /// Runs `work` with no process running, since a copy of a live disk is like a power cut.
-    pub(super) async fn held_still<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let record = self.present_record()?;
-        let Some(live) = self.cell.live().filter(|_| record.state == State::Running) else {
-            return work.await;
-        };
-        if self.engine.with_pool(move |pool| pool.unwritten(record.disk.0)).await? > LITTLE_UNWRITTEN {
-            self.engine.copy(self.record().disk, Kind::Snapshot).await?;
-        }
-        live.instance.freeze().await?;
-        let result = work.await;
-        if self.cell.live().is_some() && self.record().state == State::Running {
-            live.instance.thaw().await?;
-            self.wake_for_access().await?;
-        }
-        result
-    }
-
     /// Returns the snapshot that has to go, if any.
     async fn make_way_for(&self, new: &NewSnapshot) -> Result<Vec<Snapshot>> {
         self.engine.require_room().await?;
@@ -185,6 +167,11 @@ impl Turn {
 
     async fn copy_memory(&self) -> Result<Option<(Scratch, MemoryImage)>> {
         Ok(match (&self.record().memory, self.cell.live()) {
+            (Some(image), _) if self.record().state == State::Archived => {
+                let scratch = self.engine.stand_in_for(image.id).await?;
+                let image = MemoryImage { id: scratch.id, ..image.clone() };
+                Some((scratch, image))
+            }
             (Some(image), _) => Some(self.engine.copy_image(image).await?),
             (None, Some(live)) => {
                 let (scratch, _) =
@@ -205,7 +192,11 @@ impl Turn {
     ) -> Result<Snapshot> {
         let (engine, record) = (&self.engine, self.present_record()?);
         let (image, memory) = if new.memory { self.copy_memory().await?.unzip() } else { (None, None) };
-        let (disk, now) = (engine.copy(record.disk, Kind::Snapshot).await?, Timestamp::now());
+        let disk = match record.state {
+            State::Archived => engine.stand_in_for(record.disk).await?,
+            _ => engine.copy(record.disk, Kind::Snapshot).await?,
+        };
+        let now = Timestamp::now();
         let snapshot = Snapshot {
             id: SnapshotId::random(),
             team: record.team.clone(),
@@ -219,6 +210,7 @@ impl Turn {
             memory,
             resources: record.resources,
             services: record.services.clone(),
+            leave_out: record.saving.leave_out.clone(),
             sealed_env: record.sealed_env.clone(),
             created_at: now,
             expires_at: new.expires_after.map(|span| now + span),

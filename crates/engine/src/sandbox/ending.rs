@@ -36,7 +36,7 @@ impl Sandbox {
 
     /// Unless it is purged or ephemeral, the sandbox keeps its disk for a while and can be brought back.
     pub async fn remove(&self, purge: bool) -> Result<()> {
-        self.cell.cancel_dump();
+        self.cell.cancel_dump_and_download();
         self.transition(move |turn| async move {
             match turn.record().state {
                 State::Removed { .. } if purge => turn.purge(Reason::Requested).await,
@@ -57,6 +57,9 @@ impl Sandbox {
                         .and(Err(Error::new(ErrorKind::Conflict, "the sandbox is not removed")));
                 }
             };
+            if !turn.engine.holds(record.disk).await? {
+                record.state = State::Archived;
+            }
             if record.too_old_at().is_some_and(|at| at <= Timestamp::now()) {
                 record.limits.max_age = None;
             }
@@ -119,7 +122,7 @@ impl Sandbox {
 impl Turn {
     async fn end(&self, purge: bool, reason: Reason) -> Result<()> {
         let (record, period) = (self.draft()?, self.engine.settings.undelete_period);
-        if purge || record.expires_at.is_some() || period.is_zero() {
+        if purge || !record.is_persistent() || period.is_zero() {
             return self.purge(reason).await;
         }
         let state = State::Removed { purge_at: from_now(period)? };

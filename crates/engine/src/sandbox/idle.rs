@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use super::Sandbox;
 use crate::Result;
 use crate::activity::{self, Awake, Cause};
-use crate::admission::{check_limits, from_now};
-use crate::model::{Depth, Reason, State, TimeLimits, Wake};
+use crate::admission::{check_limits, check_saving, from_now};
+use crate::model::{Depth, Reason, SaveSettings, State, TimeLimits, Wake};
 
 /// A guest that takes longer to say what runs is asked again later.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -71,15 +71,20 @@ impl Sandbox {
         .await
     }
 
-    pub async fn change_limits(
+    pub async fn change_settings(
         &self,
         wake: Option<Wake>,
         change: impl FnOnce(&mut TimeLimits) + Send + 'static,
+        change_saving: impl FnOnce(&mut SaveSettings) + Send + 'static,
     ) -> Result<()> {
         self.transition(move |turn| async move {
             let mut record = turn.draft()?;
             change(&mut record.limits);
-            check_limits(record.limits)?;
+            change_saving(&mut record.saving);
+            check_limits(record.limits).and(check_saving(&record.saving))?;
+            if record.saving.max_lag != turn.record().saving.max_lag {
+                turn.engine.check_can_hold(&record.saving)?;
+            }
             record.limits.idle.take_if(|idle| idle.is_zero());
             record.wake = wake.unwrap_or(record.wake);
             if record.state == State::Running && turn.record().limits.idle.is_none() {

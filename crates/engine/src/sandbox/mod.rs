@@ -1,16 +1,21 @@
 //! A handle on one sandbox, through which the APIs do everything to it.
 
+mod archive;
 mod commands;
 mod copies;
 mod ending;
+mod export;
 mod files;
 mod idle;
 mod journal;
 mod ports;
 mod resize;
 mod rewind;
+mod saves;
 mod services;
 mod sleep;
+mod still;
+mod takeover;
 mod turn;
 mod wake;
 
@@ -22,12 +27,14 @@ pub use self::commands::{Attachment, NewCommand, Output};
 pub use self::copies::{Fork, NewSnapshot};
 pub use self::files::{Download, Files, WatchOptions};
 pub use self::rewind::Point;
+pub use self::saves::Saving;
 pub use self::services::{NewService, ServiceStatus};
+pub(crate) use self::still::Capture;
 pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
 use crate::model::{self, Event, SandboxId, Size, State};
-use crate::registry::Cell;
+use crate::registry::{Cell, Live};
 use crate::{Caller, Engine, Error, ErrorKind, Result, Sample, Token, admission};
 
 #[derive(Debug, Clone)]
@@ -39,6 +46,10 @@ pub struct Sandbox {
 impl Sandbox {
     pub(crate) fn new(engine: &Arc<Engine>, cell: Arc<Cell>) -> Self {
         Self { engine: engine.clone(), cell }
+    }
+
+    pub(crate) fn live(&self) -> Option<Arc<Live>> {
+        self.cell.live()
     }
 
     pub fn record(&self) -> Arc<model::Sandbox> {
@@ -116,10 +127,14 @@ impl Sandbox {
         self.cell.live().map(|live| live.history.lock().samples.iter().copied().collect()).unwrap_or_default()
     }
 
+    /// For a disk that is only in the store, what it would take.
     pub async fn disk_used(&self) -> Result<Size> {
         let record = self.record();
         match record.state {
             State::Purged { .. } => Ok(Size(0)),
+            _ if !self.engine.holds(record.disk).await? => {
+                Ok(Size(self.engine.stored(record.disk).await?.map_or(0, |stored| stored.saved.tree.bytes)))
+            }
             _ => self.engine.with_pool(move |pool| pool.usage(record.disk.0)).await.map(Size),
         }
     }

@@ -2,15 +2,18 @@
 
 use hibernal_catalog::Change;
 use hibernal_disk::{Diff, Kind, Tree};
+use jiff::Timestamp;
+use tokio::sync::RwLockReadGuard;
 
 use super::turn::Turn;
 use super::{NewSnapshot, Sandbox};
-use crate::admission::{MAX_PAGE, check_image_fits};
-use crate::model::{self, Event, EventKind, Reason, Snapshot, State};
+use crate::admission::{MAX_PAGE, check_image_fits, check_name};
+use crate::model::{self, Event, EventKind, Reason, Snapshot, SnapshotId, State};
 use crate::snapshots::Seed;
-use crate::{Error, ErrorKind, Result, crash};
+use crate::{Error, ErrorKind, Result, SaveId, crash, parse_duration};
 
 const MAX_CHANGES: usize = 100_000;
+pub(super) const TIMES: &str = "a time looks like 2026-03-01T14:30:00Z or \"10min ago\"";
 
 /// A state of a sandbox's files.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,15 +21,22 @@ pub enum Point {
     Template,
     /// An id or a name.
     Snapshot(String),
+    Save(SaveId),
+    /// The newest save that is no later.
+    Time(Timestamp),
     Now,
 }
 
 impl From<String> for Point {
     fn from(text: String) -> Self {
+        let ago =
+            |text: &str| Timestamp::now().checked_sub(parse_duration(text.strip_suffix(" ago")?).ok()?).ok();
         match text.as_str() {
             "template" => Self::Template,
             "now" => Self::Now,
-            _ => Self::Snapshot(text),
+            word => (word.parse().map(Self::Save).ok())
+                .or_else(|| word.parse().ok().or_else(|| ago(word)).map(Self::Time))
+                .unwrap_or(Self::Snapshot(text)),
         }
     }
 }
@@ -34,8 +44,10 @@ impl From<String> for Point {
 impl Sandbox {
     /// Keeps the present state as a snapshot first, with its memory if that can be dumped, and returns that.
     pub async fn roll_back(&self, point: Point) -> Result<Snapshot> {
+        let (_in_use, seed) = self.destination(point).await?;
+        self.cell.download.lock().iter().for_each(|(_, download)| download.cancel());
         self.transition(move |turn| async move {
-            let seed = turn.destination(&point).await?;
+            turn.require_can_become(&seed).await?;
             let undo = async |memory| {
                 turn.keep_snapshot(NewSnapshot { memory, ..Default::default() }, true, &[]).await
             };
@@ -55,10 +67,12 @@ impl Sandbox {
 
     /// Leaves nothing of what came after the point: no file, process, output, token, history or worker.
     pub async fn reset(&self, point: Point) -> Result<()> {
-        self.cell.cancel_dump();
+        let (_in_use, seed) = self.destination(point).await?;
+        self.cell.cancel_dump_and_download();
         self.transition(move |turn| async move {
-            let seed = turn.destination(&point).await?;
-            let mut record = model::Sandbox { held_until: None, ..turn.draft()? };
+            turn.require_can_become(&seed).await?;
+            let has_stale_saves = turn.engine.saver.keeps_marks();
+            let mut record = model::Sandbox { held_until: None, has_stale_saves, ..turn.draft()? };
             record.token_rotation += 1;
             let rewind = async {
                 turn.dismiss_workers().await?;
@@ -74,49 +88,62 @@ impl Sandbox {
 
     /// It wakes nothing.
     pub async fn diff(&self, old: Point, new: Point) -> Result<Diff> {
-        let now = match old == Point::Now || new == Point::Now {
-            true => Some(
-                self.transition(|turn| async move {
-                    let record = turn.record();
-                    Ok((
-                        turn.held_still(turn.engine.copy(record.disk, Kind::Snapshot)).await?,
-                        record.template,
-                    ))
-                })
-                .await?,
-            ),
-            false => None,
-        };
-        let tree = async |point: &Point| match &now {
-            Some((copy, template)) if *point == Point::Now => {
-                Ok(Tree { id: copy.id.0, template: template.0 })
-            }
-            _ => self.seed_at(point).await.map(|seed| Tree { id: seed.disk.0, template: seed.template.0 }),
-        };
-        let (old, new) = (tree(&old).await?, tree(&new).await?);
-        self.engine.with_pool(move |pool| pool.diff(old, new, MAX_CHANGES)).await
+        let _in_use = self.engine.template_use.read().await;
+        let (old, new) = (self.files_at(old).await?, self.files_at(new).await?);
+        let tree = |seed: &Seed| Tree { id: seed.disk.0, template: seed.template.0 };
+        self.engine.with_pool(move |pool| pool.diff(tree(&old), tree(&new), MAX_CHANGES)).await
     }
 
-    async fn seed_at(&self, point: &Point) -> Result<Seed> {
+    /// A read-only disk in the pool. The caller holds `template_use`.
+    pub(super) async fn files_at(&self, point: Point) -> Result<Seed> {
+        if point != Point::Now {
+            return self.fetched(Seed { memory: None, ..self.seed_at(point).await? }).await;
+        }
+        self.transition(|turn| async move {
+            turn.download().await?;
+            let record = turn.record();
+            let copy = turn.held_still(turn.engine.copy(record.disk, Kind::Snapshot)).await?;
+            let template = turn.engine.seed_of_template(record.template, record.template_name.clone());
+            Ok(Seed { disk: copy.id, _scratch: vec![copy].into(), ..template })
+        })
+        .await
+    }
+
+    /// It is fetched before the turn is taken, so that the sandbox goes on meanwhile.
+    async fn destination(&self, point: Point) -> Result<(RwLockReadGuard<'_, ()>, Seed)> {
+        let in_use = self.engine.template_use.read().await;
+        Ok((in_use, self.fetched(self.seed_at(point).await?).await?))
+    }
+
+    async fn fetched(&self, seed: Seed) -> Result<Seed> {
+        let engine = self.engine.clone();
+        self.engine.finish(async move { engine.fetch_seed(&seed).await.map(|()| seed) }).await
+    }
+
+    async fn seed_at(&self, point: Point) -> Result<Seed> {
         let (engine, record) = (&self.engine, self.present_record()?);
         match point {
             Point::Template => Ok(Seed {
                 origin: Some("template".into()),
                 ..engine.seed_of_template(record.template, record.template_name.clone())
             }),
-            Point::Snapshot(reference) => {
-                engine.seed_of_snapshot(engine.snapshot_of(&record.team, reference).await?)
+            Point::Snapshot(text) if check_name(&text).is_err() && text.parse::<SnapshotId>().is_err() => {
+                Err(Error::invalid(format!("{text:?} is no snapshot, save or time; {TIMES}")))
             }
-            Point::Now => Err(Error::invalid("name a snapshot, or \"template\"")),
+            Point::Snapshot(reference) => {
+                engine.seed_of_snapshot(engine.snapshot_of(&record.team, &reference).await?)
+            }
+            Point::Save(_) | Point::Time(_) => self.seed_of_save(point).await,
+            Point::Now => Err(Error::invalid("name a snapshot, a save, a time, or \"template\"")),
         }
     }
 }
 
 impl Turn {
-    async fn destination(&self, point: &Point) -> Result<Seed> {
-        let seed = self.seed_at(point).await?;
+    async fn require_can_become(&self, seed: &Seed) -> Result<()> {
+        self.require_not_superseded()?;
         seed.memory.iter().try_for_each(|image| check_image_fits(image, self.record().resources))?;
-        self.engine.require_room().await.map(|()| seed)
+        self.engine.require_room().await
     }
 
     /// A sandbox that was running runs again after `rewind`, with the deadline that it had.

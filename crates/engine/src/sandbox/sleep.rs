@@ -15,6 +15,9 @@ use crate::{Error, ErrorKind, Result, crash};
 impl Sandbox {
     /// Returns once that depth is reached. False if the sandbox already slept at least that deeply.
     pub async fn pause(&self, depth: Depth) -> Result<bool> {
+        if depth == Depth::Archived {
+            return self.archive(Reason::Requested).await;
+        }
         // Waiting for a dump in the background would make this depend on the size of memory.
         if depth == Depth::Frozen && self.record().state == State::Frozen && self.cell.is_dumping() {
             return Ok(false);
@@ -74,7 +77,7 @@ impl Turn {
         let frozen = model::Sandbox { state: State::Frozen, ..record.clone() };
         self.announce(frozen, Event::now(EventKind::Frozen, reason)).await?;
         crash::point("pause.recorded");
-        if let Err(error) = live.instance.freeze().await {
+        if let Err(error) = live.gate.freeze().await {
             self.announce(record, Event::now(EventKind::Thawed, Reason::Reverted)).await?;
             return Err(Error::new(ErrorKind::Unavailable, format!("cannot pause the sandbox: {error:#}")));
         }

@@ -8,11 +8,12 @@ use hibernal_runtime::Instance;
 use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Sandbox, journal};
+use super::{Sandbox, journal, saves};
+use crate::gate::Gate;
 use crate::guest::Guest;
 use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind};
 use crate::registry::Live;
-use crate::{Result, crash};
+use crate::{Result, crash, store};
 
 /// Turns are taken one at a time, in the order in which they were asked for.
 pub(crate) struct Turn {
@@ -69,10 +70,13 @@ impl Turn {
             before.memory.as_ref().is_some_and(|image| image.opened) && record.state == State::Running;
         let survives =
             if is_freeze_or_thaw || is_restore { Survives::ServerCrash } else { Survives::PowerCut };
+        let marks = self.engine.mark(store::of_sandbox(&record), &mut changes);
         self.engine.catalog.commit_to(survives, changes).await?;
         lost.into_iter().filter(|id| *id != before.disk).for_each(|id| self.engine.janitor.dispose(id));
         self.engine.schedule.notice(record.due_at());
-        self.cell.set_record(record);
+        self.cell.set_record(record.clone());
+        self.engine.saver.notice(marks);
+        self.engine.saver.interrupt_if_outdated(&record);
         Ok(())
     }
 
@@ -94,8 +98,8 @@ impl Turn {
         }
         let is_asleep = StateKind::ASLEEP.contains(&record.state.kind());
         record.asleep_since = record.asleep_since.or(Some(at)).filter(|_| is_asleep);
-        record.memory.take_if(|_| record.state != State::Hibernated);
-        let keeps_commands = record.state.has_processes() || record.state == State::Hibernated;
+        record.memory.take_if(|_| !matches!(record.state, State::Hibernated | State::Archived));
+        let keeps_commands = record.state.has_processes() || record.memory.is_some();
         if !keeps_commands || matches!(kind, EventKind::Booted | EventKind::RolledBack) {
             changes.push(Change::InterruptCommands { sandbox: id.clone(), at });
         }
@@ -108,6 +112,7 @@ impl Turn {
     /// From here on the sandbox stays in memory, and the guest's death is noticed.
     pub(crate) fn go_live(&self, instance: Arc<dyn Instance>, guest: Option<Guest>) -> Arc<Live> {
         let live = Live {
+            gate: Gate::new(instance.clone()),
             instance,
             guest: Default::default(),
             recorded: Default::default(),
@@ -127,6 +132,7 @@ impl Turn {
         self.cell.activity.restart();
         *live.guest.lock() = Some(guest.clone());
         self.record().services.keys().for_each(|name| self.keep_service(live, &guest, name));
+        tokio::spawn(saves::answer_requests(self.sandbox.clone(), guest.clone()));
         tokio::spawn(journal::follow(self.sandbox.clone(), live.clone(), guest));
     }
 
@@ -145,7 +151,7 @@ impl Turn {
     pub(super) async fn halt(&self) -> Result<()> {
         if let Some(live) = self.cell.live() {
             self.disconnect(&live);
-            live.instance.stop().await?;
+            live.gate.stop().await?;
             // For one that was reported between the record and the hang-up.
             if self.record().state != State::Hibernated {
                 self.engine
@@ -161,7 +167,7 @@ impl Turn {
 
     /// Records that the processes are gone although nobody asked for that.
     pub(super) async fn lose_processes(&self, reason: Reason) -> Result<()> {
-        let recovery = Some(Recovery { at: Timestamp::now(), reason, detail: None });
+        let recovery = Some(Recovery::now(reason, None));
         let record = model::Sandbox { state: State::Stopped, recovery, ..self.draft()? };
         self.announce(record, Event::now(EventKind::Stopped, reason)).await?;
         self.halt().await

@@ -35,6 +35,8 @@ impl Sandbox {
             if options.discard_memory && turn.present_record()?.state != State::Running {
                 // The sizes are checked first, so that a refusal costs no memory.
                 turn.engine.grant(options.resources, turn.record().resources).await?;
+                turn.require_not_superseded()?;
+                turn.download().await?;
                 turn.sleep(Depth::Stopped, Reason::Requested).await?;
             }
             turn.change_size(options.resources).await?;
@@ -57,7 +59,7 @@ impl Sandbox {
         let record = self.record();
         match record.wake {
             Wake::Never => false,
-            Wake::IfMemoryKept => matches!(record.state, State::Frozen | State::Hibernated),
+            Wake::IfMemoryKept => record.state == State::Frozen || record.memory.is_some(),
             Wake::Always => true,
         }
     }
@@ -71,8 +73,8 @@ impl Sandbox {
         }
         let (live, record) = (turn.go_live(instance, None), self.record());
         match record.state {
-            State::Frozen => live.instance.freeze().await?,
-            _ => live.instance.thaw().await.map_err(Error::from).and(turn.connect(&live).await.map(drop))?,
+            State::Frozen => live.gate.freeze().await?,
+            _ => live.gate.thaw().await.map_err(Error::from).and(turn.connect(&live).await.map(drop))?,
         }
         self.engine.apply(&*live.instance, record.disk, record.resources).await
     }
@@ -107,12 +109,14 @@ impl Turn {
     }
 
     pub(super) async fn wake(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
+        self.require_not_superseded()?;
+        self.download().await?;
         let live = self.cell.live().filter(|live| live.instance.is_alive());
         match (self.record().state, live) {
             (State::Frozen, Some(live)) => {
                 self.announce(self.awakened(until)?, Event::now(EventKind::Thawed, reason)).await?;
                 crash::point("resume.recorded");
-                live.instance.thaw().await?;
+                live.gate.thaw().await?;
                 return self.connect(&live).await;
             }
             // Where the freezer keeps even a dying process from ending, only now can the loss be seen.
@@ -134,8 +138,8 @@ impl Turn {
             let (mut record, mut event) = (self.awakened(until)?, Event::now(kind, reason));
             record.boots += u32::from(kind == EventKind::Booted);
             if let Some(loss) = loss.map(|error| restore_failed(&plan.id, error)) {
-                (event.reason, event.detail, record.recovery) =
-                    (loss.reason, loss.detail.clone(), Some(loss));
+                (event.reason, event.detail) = (loss.reason, loss.detail.clone());
+                record.lose_memory(loss);
             }
             self.announce(record, event).await
         };

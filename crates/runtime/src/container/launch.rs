@@ -61,7 +61,7 @@ pub(super) struct Spec {
 }
 
 pub(super) fn guest_address() -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(b"hibernal-guest")?)
+    Ok(SocketAddrUnix::new_abstract_name(hibernal_protocol::LISTENER_NAME)?)
 }
 
 /// Blocks until the guest's program has started, which closes the last copy of the helper's stderr.

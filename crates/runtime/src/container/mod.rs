@@ -3,6 +3,7 @@
 mod cgroup;
 mod cpus;
 mod criu;
+pub mod export;
 mod helper;
 mod instance;
 mod launch;
@@ -14,6 +15,7 @@ mod unpack;
 mod user_namespace;
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,8 +32,8 @@ pub use self::helper::run_if_helper;
 use self::instance::Container;
 pub use self::launch::HOSTNAME;
 pub use self::mounts::check_overlayfs;
-pub use self::unpack::{Unpacked, unpack_root};
-pub use self::user_namespace::check_user_namespaces;
+pub use self::unpack::{Otherwise, Unpack, Unpacked, unpack};
+pub use self::user_namespace::{ID_COUNT, ROOT_ID, check_user_namespaces};
 use crate::{Instance, Layers, Limits, Runtime, Wiring};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-guest"));
@@ -61,7 +63,7 @@ impl Containers {
         let hierarchies = Hierarchies::find(&format!("hibernal-{owner}"))?;
         hierarchies.prepare().context("cannot set up cgroups")?;
         let cpus = CpuPool::new(hierarchies.cpus()?);
-        let guest = install_guest(guests).context("cannot install the guest")?;
+        let guest = install_guest(guests, GUEST).context("cannot install the guest")?;
         let criu =
             Criu::open(criu, &run_directory.join("criu"), guests).context("cannot make a place for CRIU")?;
         Ok(Self { hierarchies: Arc::new(hierarchies), shared: Arc::new(Shared { cpus, criu }), guest })
@@ -86,15 +88,16 @@ impl Containers {
 }
 
 /// Guests are kept by hash, as running sandboxes and memory images go on using the one that they started with.
-fn install_guest(directory: &Path) -> Result<PathBuf> {
-    let path = directory.join(&blake3::hash(GUEST).to_hex()[..32]);
-    if !fs::read(&path).is_ok_and(|installed| installed == GUEST) {
-        let draft = path.with_extension("new");
+fn install_guest(directory: &Path, program: &[u8]) -> Result<PathBuf> {
+    let path = directory.join(&blake3::hash(program).to_hex()[..32]);
+    if !fs::read(&path).is_ok_and(|installed| installed == program) {
         fs::create_dir_all(directory)?;
-        fs::write(&draft, GUEST)?;
-        fs::set_permissions(&draft, fs::Permissions::from_mode(0o555))?;
-        fs::File::open(&draft)?.sync_all()?;
-        fs::rename(draft, &path)?;
+        let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+        draft.write_all(program)?;
+        draft.as_file().set_permissions(fs::Permissions::from_mode(0o555))?;
+        draft.as_file().sync_all()?;
+        // A file that is open for writing cannot be run.
+        draft.into_temp_path().persist(&path)?;
         fs::File::open(directory)?.sync_all()?;
     }
     Ok(path)
@@ -137,6 +140,14 @@ impl Runtime for Containers {
     fn unrun(&self) -> Vec<String> {
         let files = fs::read_dir(self.unrun_directory()).into_iter().flatten().flatten();
         files.filter_map(|file| file.file_name().into_string().ok()).collect()
+    }
+
+    fn guest_of(&self, image: &Path) -> Result<Vec<u8>> {
+        Ok(fs::read(self.shared.criu.guest_for(image)?)?)
+    }
+
+    fn add_guest(&self, program: &[u8]) -> Result<()> {
+        install_guest(&self.guest.with_file_name(""), program).map(drop)
     }
 
     async fn check_hibernation(&self) -> Result<String> {

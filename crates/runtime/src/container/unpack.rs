@@ -1,49 +1,63 @@
-//! The helper that unpacks a tar of a root directory.
+//! The helper that unpacks a tar: of a root directory, or of files to lay over one.
 //!
 //! It works as a sandbox's root, confined to the destination. So no name or link in the archive leads out,
 //! and the kernel stores owners, ACLs and file capabilities as sandboxes will see them.
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{CWD, FileType, Mode, XattrFlags};
+use rustix::fs::{CWD, FileType, Gid, Mode, Uid, XattrFlags};
 use rustix::process::WaitOptions;
 use serde::{Deserialize, Serialize};
 use tar::{Archive, Entry};
 use tokio::io::AsyncRead;
 
-use super::helper;
 use super::user_namespace::{self, ID_COUNT, ROOT_ID};
+use super::{export, helper, mounts};
+use crate::Layers;
 
 /// The tar crate reads a long name or a pax header into memory whole, however large it claims to be.
 const MEMORY_LIMIT: u64 = 1 << 30;
+const NO_TAR: &str = "this is not a whole tar archive (plain, or compressed with gzip, xz or zstd)";
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Job {
-    root: PathBuf,
-    files: Vec<(PathBuf, String)>,
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Unpack {
+    /// An empty directory, for an archive of a whole root.
+    pub root: PathBuf,
+    /// Written into that root afterwards, unless the archive is an export, which has its own.
+    pub files: Vec<(PathBuf, String)>,
+    pub other: Otherwise,
+}
+
+/// What is done with an archive that is no export of a whole root.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Otherwise {
+    TakeAsRoot,
+    /// With a directory, its files go there and get that directory's owner.
+    LayOver(Layers, Option<PathBuf>),
+    Refuse(String),
 }
 
 #[derive(Debug)]
 pub enum Unpacked {
-    Done,
+    Root,
+    Layer,
     /// The archive is at fault, for this reason.
     Refused(String),
 }
 
-/// Fills the empty directory `root` from a tar, which may be compressed, and then writes `files` into it.
-pub async fn unpack_root(
-    mut archive: impl AsyncRead + Unpin,
-    root: PathBuf,
-    files: Vec<(PathBuf, String)>,
-) -> Result<Unpacked> {
-    let mut command = tokio::process::Command::from(helper::command(helper::UNPACK, &Job { root, files })?);
+const LAYER: &str = "layer";
+
+/// The tar may be compressed.
+pub async fn unpack(mut archive: impl AsyncRead + Unpin, job: &Unpack) -> Result<Unpacked> {
+    let mut command = tokio::process::Command::from(helper::command(helper::UNPACK, job)?);
     let mut child = command.stdin(Stdio::piped()).spawn()?;
     let mut input = child.stdin.take().context("the helper has no input")?;
     let sent =
@@ -55,11 +69,14 @@ pub async fn unpack_root(
             Unpacked::Refused(format!("the upload was cut: {error}"))
         }
         (_, Err(complaint)) => Unpacked::Refused(complaint.to_string()),
-        (_, Ok(_)) => Unpacked::Done,
+        (_, Ok(answer)) if answer.trim() == LAYER => Unpacked::Layer,
+        (_, Ok(_)) => Unpacked::Root,
     })
 }
 
-pub(super) fn run(job: Job) -> Result<()> {
+pub(super) fn run(job: Unpack) -> Result<()> {
+    let overlay =
+        if let Otherwise::LayOver(layers, _) = &job.other { Some(mounts::overlay(layers)?) } else { None };
     std::os::unix::fs::chown(&job.root, Some(ROOT_ID), Some(ROOT_ID))?;
     std::env::set_current_dir(&job.root)?;
     let limit = rustix::process::Rlimit { current: Some(MEMORY_LIMIT), maximum: Some(MEMORY_LIMIT) };
@@ -71,28 +88,65 @@ pub(super) fn run(job: Job) -> Result<()> {
     }
     rustix::process::chroot(".")?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    unpack_all()?;
-    require_root_directory()?;
-    finish(&job.files).context("cannot prepare the root directory")
-}
 
-fn unpack_all() -> Result<()> {
-    const NO_TAR: &str = "this is not a whole tar archive (plain, or compressed with gzip, xz or zstd)";
     let (input, _) = niffler::get_reader(Box::new(io::stdin().lock())).ok().context(NO_TAR)?;
     let mut archive = Archive::new(input);
+    let directory =
+        if let Otherwise::LayOver(_, directory) = &job.other { directory.as_deref() } else { None };
     archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(true);
-    for entry in archive.entries()? {
-        let mut entry = entry.ok().context(NO_TAR)?;
-        let path = Path::new("/").join(entry.path()?);
-        unpack(&mut entry, &path).with_context(|| format!("cannot unpack {path:?}"))?;
+    archive.set_preserve_ownerships(directory.is_none());
+    let mut entries = archive.entries()?.map(|entry| entry.ok().context(NO_TAR)).peekable();
+    let manifest =
+        entries.next_if(|first| first.as_ref().is_ok_and(|first| export::is_named(first, export::MANIFEST)));
+    let is_whole = manifest.map(|manifest| export::is_of_whole_root(manifest?)).transpose()?;
+    ensure!(
+        is_whole.is_none() || directory.is_none(),
+        "an export's files go where they were, and not into a directory"
+    );
+    let is_root = match (&job.other, overlay) {
+        _ if is_whole == Some(true) => true,
+        (Otherwise::Refuse(reason), _) => bail!("{reason}"),
+        (_, Some(overlay)) => lay_over(&overlay, directory).map(|()| false)?,
+        (_, None) => true,
+    };
+
+    let mut is_checked = is_whole.is_none();
+    for entry in entries {
+        let (mut entry, directory) = (entry?, directory.unwrap_or(Path::new("/")));
+        if is_whole.is_some() && export::is_named(&entry, export::CHECKSUMS) {
+            is_checked = export::check(entry).map(|()| true)?;
+            continue;
+        }
+        let path = directory
+            .join(entry.path()?.components().filter(|part| *part != Component::RootDir).collect::<PathBuf>());
+        unpack_entry(&mut entry, directory, &path).with_context(|| format!("cannot unpack {path:?}"))?;
     }
     // A tar ends in two empty blocks, of which the first has been read. One that was cut has neither.
     ensure!(io::copy(&mut archive.into_inner(), &mut io::sink()).is_ok_and(|rest| rest >= 512), NO_TAR);
+    ensure!(is_checked, "the export lacks its checksums, so it is not whole");
+    if is_root {
+        require_root_directory()?;
+        finish(if is_whole.is_some() { &[] } else { &job.files })
+            .context("cannot prepare the root directory")?;
+    }
+    Ok(writeln!(io::stdout(), "{}", if is_root { "" } else { LAYER })?)
+}
+
+/// Moves this process into the overlay, and with a directory makes it the owner of as much of that as exists.
+fn lay_over(overlay: &OwnedFd, directory: Option<&Path>) -> Result<()> {
+    rustix::process::fchdir(overlay)?;
+    rustix::process::chroot(".")?;
+    if let Some(directory) = directory {
+        let owner =
+            directory.ancestors().find_map(|path| path.metadata().ok()).context("there is no root")?;
+        rustix::thread::set_thread_gid(Gid::from_raw(owner.gid()))?;
+        rustix::thread::set_thread_uid(Uid::from_raw(owner.uid()))?;
+        fs::create_dir_all(directory).with_context(|| format!("cannot make {directory:?}"))?;
+    }
     Ok(())
 }
 
-fn unpack(entry: &mut Entry<impl Read>, path: &Path) -> Result<()> {
+fn unpack_entry(entry: &mut Entry<impl Read>, directory: &Path, path: &Path) -> Result<()> {
     let kind = entry.header().entry_type();
     // A sandbox gets its devices at boot, and could not use these.
     if kind.is_character_special() || kind.is_block_special() || kind.is_pax_global_extensions() {
@@ -100,13 +154,19 @@ fn unpack(entry: &mut Entry<impl Read>, path: &Path) -> Result<()> {
     }
     ensure!(path.components().all(|part| part != Component::ParentDir), "its name leads out of the archive");
     let highest = entry.header().uid()?.max(entry.header().gid()?);
-    ensure!(highest < ID_COUNT.into(), "its owner {highest} is above the highest id, {}", ID_COUNT - 1);
-    entry.unpack_in("/")?;
+    let keeps_owners = directory == Path::new("/");
+    ensure!(
+        highest < ID_COUNT.into() || !keeps_owners,
+        "its owner {highest} is above the highest id, {}",
+        ID_COUNT - 1
+    );
+    entry.unpack_in(directory)?;
     if kind.is_fifo() {
         fs::remove_file(path)?;
         rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::empty(), 0)?;
         let header = entry.header();
-        std::os::unix::fs::chown(path, Some(header.uid()? as u32), Some(header.gid()? as u32))?;
+        let (uid, gid) = keeps_owners.then_some((header.uid()? as u32, header.gid()? as u32)).unzip();
+        std::os::unix::fs::chown(path, uid, gid)?;
         fs::set_permissions(path, fs::Permissions::from_mode(header.mode()?))?;
     }
     for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {

@@ -9,8 +9,8 @@ use rustix::thread::{self, CapabilitiesSecureBits};
 
 /// What root in a sandbox is on the host. It is the same on every machine, so that disks can move, and lies
 /// above the ranges that `useradd` and systemd hand out.
-pub(super) const ROOT_ID: u32 = 0x7000_0000;
-pub(super) const ID_COUNT: u32 = 1 << 24;
+pub const ROOT_ID: u32 = 0x7000_0000;
+pub const ID_COUNT: u32 = 1 << 24;
 
 /// The kernel charges inotify instances, pending signals and the like to the user who made a namespace as
 /// well. If that were root, sandboxes would share root's allowance; so each has an owner of its own.

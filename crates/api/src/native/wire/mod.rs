@@ -4,6 +4,7 @@ mod command;
 mod file;
 mod sandbox;
 mod snapshot;
+mod store;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,6 +19,7 @@ pub use self::command::*;
 pub use self::file::*;
 pub use self::sandbox::*;
 pub use self::snapshot::*;
+pub use self::store::*;
 use crate::refusal::Refusal;
 
 /// The name by which a plain enum's value goes on the wire.
@@ -61,8 +63,8 @@ pub struct Problem {
     /// What failed and what to do, for people.
     pub detail: String,
     /// For programs: `invalid`, `unauthorized`, `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
-    /// `asleep`, `interrupted`, `cannot_dump`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`, `unavailable` or
-    /// `internal`.
+    /// `asleep`, `interrupted`, `cannot_dump`, `damaged`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`,
+    /// `unavailable` or `internal`.
     pub code: String,
 }
 
@@ -77,6 +79,7 @@ impl Problem {
             (Some(ErrorKind::Asleep), _) => Self::ASLEEP,
             (Some(ErrorKind::Interrupted), _) => "interrupted",
             (Some(ErrorKind::CannotDump), _) => "cannot_dump",
+            (Some(ErrorKind::Damaged), _) => "damaged",
             (Some(ErrorKind::UnknownUser), _) => "unknown_user",
             (Some(ErrorKind::DiskFull), _) => "disk_full",
             (Some(ErrorKind::Exhausted), _) => "limit_reached",
@@ -126,6 +129,8 @@ pub struct ServerStatus {
     pub can_hibernate: bool,
     /// With what, or why not.
     pub hibernation: String,
+    /// Null without a store, when a lost host loses its sandboxes.
+    pub store: Option<StoreStatus>,
 }
 
 impl ServerStatus {
@@ -144,6 +149,7 @@ impl ServerStatus {
             spares: status.spares,
             can_hibernate: status.hibernation.is_ok(),
             hibernation: status.hibernation.unwrap_or_else(|error| error.message),
+            store: status.store.map(Into::into),
         }
     }
 }

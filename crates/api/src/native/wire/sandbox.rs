@@ -1,21 +1,22 @@
 //! Messages about sandboxes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use hibernal_engine::model::{
     self, DeadlineAction, Depth, EventKind, PublicPorts, Reason, Size, State, Wake,
 };
-use hibernal_engine::{Cause, WantedResources};
+use hibernal_engine::{Cause, Saving, WantedResources};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Seconds;
+use super::{Download, RecoveredSave, Seconds};
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewSandbox {
-    /// A template or a snapshot; `base` if absent.
+    /// A template, a snapshot, or `SANDBOX@POINT` with a save or a time; `base` if absent.
     pub template: Option<String>,
     /// Unique in the team, and usable wherever the id is.
     pub name: Option<String>,
@@ -38,6 +39,13 @@ pub struct NewSandbox {
     pub retention_seconds: Option<Seconds>,
     /// Removes the sandbox this long after it was made.
     pub max_age_seconds: Option<Seconds>,
+    /// How often a sandbox that writes is saved.
+    pub save_interval_seconds: Option<Seconds>,
+    /// The sandbox is held while its oldest unsaved write is older than this; 0 for never.
+    pub max_lag_seconds: Option<Seconds>,
+    /// Absolute paths that are kept out of saves and exports.
+    #[schema(value_type = Vec<String>)]
+    pub leave_out: BTreeSet<PathBuf>,
     pub worker: Option<Worker>,
     /// False cuts the sandbox off from the internet, DNS included.
     pub outbound: Option<bool>,
@@ -72,6 +80,13 @@ pub struct Settings {
     pub retention_seconds: Option<Seconds>,
     pub max_age_seconds: Option<Seconds>,
     pub wake_on_access: Option<bool>,
+    /// How often a sandbox that writes is saved.
+    pub save_interval_seconds: Option<Seconds>,
+    /// The sandbox is held while its oldest unsaved write is older than this; 0 for never.
+    pub max_lag_seconds: Option<Seconds>,
+    /// In place of those that it has.
+    #[schema(value_type = Option<Vec<String>>)]
+    pub leave_out: Option<BTreeSet<PathBuf>>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -115,11 +130,12 @@ impl From<OnDeadline> for DeadlineAction {
 pub struct Sandbox {
     pub id: String,
     pub name: Option<String>,
-    /// `running`, `frozen`, `hibernated`, `stopped`, `removed` or `purged`.
+    /// `running`, `frozen`, `hibernated`, `stopped`, `archived`, `removed` or `purged`.
     pub state: String,
     /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
     /// `idle`, `frozen_long`, `memory_pressure`, `restore_failed`, `lifetime_ended`, `max_age`, `parent_ended`,
-    /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died` or `reverted`.
+    /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died`, `host_lost`, `superseded`, `asleep_long` or
+    /// `reverted`.
     #[schema(value_type = String)]
     pub reason: Reason,
     pub template: String,
@@ -143,7 +159,7 @@ pub struct Sandbox {
     pub max_age_seconds: Option<Seconds>,
     /// Why a running sandbox is awake. Only where one sandbox is asked for.
     pub awake: Option<Awake>,
-    /// Set while the sandbox is hibernated.
+    /// Set while the sandbox is hibernated, or archived with its memory.
     #[schema(value_type = Option<u64>)]
     pub memory_image_bytes: Option<Size>,
     /// Why a frozen sandbox could not be hibernated.
@@ -164,6 +180,17 @@ pub struct Sandbox {
     pub saved_at: Option<Timestamp>,
     /// The age of the oldest write that is not in the store. Null without one.
     pub save_lag_seconds: Option<Seconds>,
+    /// Why saves are failing.
+    pub save_failure: Option<String>,
+    /// Whether the sandbox stands still until the store catches up.
+    pub held: bool,
+    /// Set while an archived sandbox is being fetched.
+    pub download: Option<Download>,
+    /// This and the next are null where the server's applies.
+    pub save_interval_seconds: Option<Seconds>,
+    pub max_lag_seconds: Option<Seconds>,
+    #[schema(value_type = Vec<String>)]
+    pub leave_out: BTreeSet<PathBuf>,
     pub recovery: Option<Recovery>,
     pub created_at: Timestamp,
     /// When the state last changed.
@@ -177,10 +204,14 @@ pub struct Recovery {
     #[schema(value_type = String)]
     pub reason: Reason,
     pub detail: Option<String>,
+    /// Set if the sandbox came back from the store.
+    pub save: Option<RecoveredSave>,
 }
 
-impl From<&model::Sandbox> for Sandbox {
-    fn from(record: &model::Sandbox) -> Self {
+impl Sandbox {
+    pub(crate) fn of(record: &model::Sandbox, saving: Option<Saving>) -> Self {
+        let lag = saving.as_ref().map(|saving| Seconds(saving.lag));
+        let Saving { last, failure, is_held, download, .. } = saving.unwrap_or_default();
         Self {
             id: record.id.to_string(),
             name: record.name.clone(),
@@ -217,12 +248,19 @@ impl From<&model::Sandbox> for Sandbox {
             },
             metadata: record.metadata.clone(),
             boots: record.boots,
-            saved_at: None,
-            save_lag_seconds: None,
-            recovery: record.recovery.clone().map(|model::Recovery { at, reason, detail }| Recovery {
+            saved_at: last.map(|save| save.at),
+            save_lag_seconds: lag,
+            save_failure: failure,
+            held: is_held,
+            download: download.map(|(done_bytes, total_bytes)| Download { done_bytes, total_bytes }),
+            save_interval_seconds: record.saving.interval.map(Seconds),
+            max_lag_seconds: record.saving.max_lag.map(Seconds),
+            leave_out: record.saving.leave_out.clone(),
+            recovery: record.recovery.clone().map(|model::Recovery { at, reason, detail, save }| Recovery {
                 at,
                 reason,
                 detail,
+                save: save.map(Into::into),
             }),
             created_at: record.created_at,
             changed_at: record.changed_at,
@@ -241,6 +279,7 @@ pub struct SandboxPage {
 #[serde(default, deny_unknown_fields)]
 pub struct Pause {
     /// `frozen` (the default) keeps the processes in RAM and `hibernated` on disk; `stopped` keeps only the files.
+    /// `archived` hibernates the sandbox, and then leaves it in the store alone.
     #[schema(value_type = Option<String>)]
     pub to: Option<Depth>,
 }
@@ -291,7 +330,8 @@ pub struct Event {
     /// Counts the sandbox's events from 1.
     pub sequence: u32,
     pub at: Timestamp,
-    /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `resized`,
+    /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `archived`,
+    /// `downloaded`, `recovered`, `superseded`, `saves_behind`, `saves_caught_up`, `resized`,
     /// `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
     #[schema(value_type = String)]
     pub kind: EventKind,
@@ -311,6 +351,8 @@ pub struct Sample {
     pub memory_cache_bytes: Size,
     #[schema(value_type = u64)]
     pub disk_used_bytes: Size,
+    /// Null for a sandbox that is not saved.
+    pub save_lag_seconds: Option<Seconds>,
 }
 
 impl From<hibernal_engine::Sample> for Sample {
@@ -321,6 +363,7 @@ impl From<hibernal_engine::Sample> for Sample {
             memory_used_bytes: sample.memory_used,
             memory_cache_bytes: sample.memory_cache,
             disk_used_bytes: sample.disk_used,
+            save_lag_seconds: sample.save_lag.map(Seconds),
         }
     }
 }

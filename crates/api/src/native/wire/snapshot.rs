@@ -80,7 +80,7 @@ pub struct Forks {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// A snapshot's id or name, or `template`.
+    /// A snapshot's id or name, a save's id, a time, or `template`.
     pub to: String,
 }
 

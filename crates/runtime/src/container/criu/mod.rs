@@ -38,7 +38,7 @@ struct Manifest {
     guest: String,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Criu {
     program: PathBuf,
     /// A tmpfs, since CRIU keeps its cache on no other filesystem, and takes far longer without.
@@ -121,9 +121,9 @@ impl Criu {
         require_no_linked_remap(image).await
     }
 
-    /// Returns at the first step of the restore.
-    pub(super) async fn restore(&self, layers: Layers, cgroup: &Cgroup, image: &Path) -> Result<Run> {
-        let manifest = tokio::fs::read(image.join(MANIFEST)).await.context("the image has no manifest")?;
+    /// Fails for an image that this server cannot restore. Blocks.
+    pub(super) fn guest_for(&self, image: &Path) -> Result<PathBuf> {
+        let manifest = fs::read(image.join(MANIFEST)).context("the image has no manifest")?;
         let manifest: Manifest =
             serde_json::from_slice(&manifest).context("the image's manifest is damaged")?;
         ensure!(
@@ -132,11 +132,22 @@ impl Criu {
             manifest.format
         );
         ensure!(manifest.runtime == RUNTIME, "the image is of the runtime {:?}", manifest.runtime);
+        ensure!(
+            manifest.guest.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            "the image's manifest is damaged"
+        );
         let guest = self.guests.join(&manifest.guest);
         ensure!(guest.is_file(), "the image needs {}, which is missing", guest.display());
         if manifest.kernel != kernel() {
-            tracing::info!("restoring an image that was made on Linux {}", manifest.kernel);
+            tracing::info!("using an image that was made on Linux {}", manifest.kernel);
         }
+        Ok(guest)
+    }
+
+    /// Returns at the first step of the restore.
+    pub(super) async fn restore(&self, layers: Layers, cgroup: &Cgroup, image: &Path) -> Result<Run> {
+        let (this, directory) = (self.clone(), image.to_owned());
+        let guest = spawn_blocking(move || this.guest_for(&directory)).await??;
         let (mount_points, sources): (Vec<_>, Vec<_>) = borrowed(cgroup, &guest).unzip();
         let external =
             |(index, at): (usize, &PathBuf)| format!("mnt[{}]:{}", at.display(), stage::source(index));

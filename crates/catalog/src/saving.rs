@@ -1,0 +1,63 @@
+//! What is read from the catalog in order to keep a store up to date.
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use sqlx::{query_as, query_scalar};
+
+use crate::model::{NodeId, Sandbox, SubvolumeId, TeamId, Template};
+use crate::query::parse;
+use crate::{Catalog, Mark, Result};
+
+impl Catalog {
+    pub async fn membership<T: DeserializeOwned>(&self, node: &NodeId) -> Result<Option<T>> {
+        let query = query_scalar("SELECT record FROM memberships WHERE node = $1").bind(node.as_str());
+        Ok(parse(query.fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    pub async fn stored<T: DeserializeOwned>(&self, id: SubvolumeId) -> Result<Option<T>> {
+        let query = query_scalar("SELECT record FROM stored_subvolumes WHERE id = $1").bind(id.column());
+        Ok(parse(query.fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    pub async fn unsaved(&self, node: &NodeId) -> Result<Vec<Mark>> {
+        let query = query_as("SELECT subject, marked_at FROM unsaved WHERE node = $1").bind(node.as_str());
+        let mark = |(subject, at)| Mark {
+            node: node.clone(),
+            subject,
+            at: Timestamp::from_microsecond(at).unwrap_or_default(),
+        };
+        Ok(query.fetch_all(&self.pool).await?.into_iter().map(mark).collect())
+    }
+
+    pub async fn teams(&self) -> Result<Vec<TeamId>> {
+        Ok(query_scalar("SELECT id FROM teams")
+            .fetch_all(&self.pool)
+            .await?
+            .into_iter()
+            .map(TeamId)
+            .collect())
+    }
+
+    /// Each with whether it still has its name.
+    pub async fn all_templates(&self, team: &TeamId) -> Result<Vec<(Template, bool)>> {
+        let query =
+            query_as("SELECT record, name FROM templates WHERE team = $1 ORDER BY id").bind(team.as_str());
+        let rows: Vec<(String, Option<String>)> = query.fetch_all(&self.pool).await?;
+        rows.into_iter().map(|(record, name)| Ok((serde_json::from_str(&record)?, name.is_some()))).collect()
+    }
+
+    pub async fn template_by_id(&self, id: SubvolumeId) -> Result<Option<Template>> {
+        let query = query_scalar("SELECT record FROM templates WHERE id = $1").bind(id.column());
+        Ok(parse(query.fetch_optional(&self.pool).await?)?.pop())
+    }
+
+    /// Those that have been hibernated or stopped since before that time, the longest first.
+    pub async fn on_disk_since(&self, node: &NodeId, time: Timestamp, limit: u32) -> Result<Vec<Sandbox>> {
+        let query = query_scalar(
+            "SELECT record FROM sandboxes WHERE node = $1 AND state IN ('hibernated', 'stopped') AND changed_at < $2
+             ORDER BY changed_at LIMIT $3",
+        );
+        let query = query.bind(node.as_str()).bind(time.as_microsecond()).bind(i64::from(limit));
+        parse(query.fetch_all(&self.pool).await?)
+    }
+}

@@ -1,0 +1,56 @@
+//! The two reasons for which a workload is frozen. It runs only when there is neither.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use hibernal_runtime::Instance;
+use tokio::sync::Mutex;
+
+#[derive(Debug)]
+pub(crate) struct Gate {
+    instance: Arc<dyn Instance>,
+    /// By whoever has the sandbox's turn.
+    shut: Mutex<bool>,
+    /// For its lag, which cannot wait for a turn. It changes only under the other's lock.
+    held: AtomicBool,
+}
+
+impl Gate {
+    pub(crate) fn new(instance: Arc<dyn Instance>) -> Self {
+        Self { instance, shut: Mutex::default(), held: AtomicBool::default() }
+    }
+
+    pub(crate) async fn freeze(&self) -> Result<()> {
+        let mut shut = self.shut.lock().await;
+        self.instance.freeze().await.map(|()| *shut = true)
+    }
+
+    pub(crate) async fn thaw(&self) -> Result<()> {
+        let mut shut = self.shut.lock().await;
+        *shut = false;
+        if self.is_held() { Ok(()) } else { self.instance.thaw().await }
+    }
+
+    /// A process that is frozen cannot end, so nothing may freeze one from here on.
+    pub(crate) async fn stop(&self) -> Result<()> {
+        *self.shut.lock().await = true;
+        self.instance.stop().await
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.held.load(Ordering::Acquire)
+    }
+
+    /// Holds or releases the workload, as `wanted` says at the moment that this takes effect.
+    pub(crate) async fn hold(&self, wanted: impl FnOnce() -> bool) -> Result<()> {
+        let (shut, held) = (self.shut.lock().await, wanted());
+        match held {
+            _ if *shut || held == self.is_held() => {}
+            true => self.instance.freeze().await?,
+            false => self.instance.thaw().await?,
+        }
+        self.held.store(held, Ordering::Release);
+        Ok(())
+    }
+}

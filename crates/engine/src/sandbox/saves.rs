@@ -1,0 +1,149 @@
+//! A sandbox's saves: asking for one, how they stand, and its history.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_catalog::Change;
+use hibernal_protocol::{Failure, FailureKind, Reply, Request};
+use hibernal_store::{Address, Subject};
+use jiff::Timestamp;
+
+use super::rewind::TIMES;
+use super::{Point, Sandbox};
+use crate::guest::Guest;
+use crate::model::{self, MemoryImage, State};
+use crate::snapshots::Seed;
+use crate::store::{self, Care, SandboxSave};
+use crate::{Engine, Error, ErrorKind, Result, SaveId};
+
+#[derive(Debug, Clone, Default)]
+pub struct Saving {
+    /// The newest save of the disk that the sandbox has now.
+    pub last: Option<SaveId>,
+    /// The age of the oldest write that is not in the store.
+    pub lag: Duration,
+    pub failure: Option<String>,
+    /// Whether the workload stands still until the store catches up.
+    pub is_held: bool,
+    /// The bytes done and in all, while the sandbox is being fetched.
+    pub download: Option<(u64, u64)>,
+}
+
+impl Engine {
+    /// As last seen, which is at most half a second ago. `None` for a sandbox that is not saved.
+    pub async fn saving_of(&self, record: &model::Sandbox) -> Option<Saving> {
+        self.saver.store().ok().filter(|_| !matches!(record.state, State::Purged { .. }))?;
+        let (subject, cell) = (store::of_sandbox(record)?, self.registry.find(&record.id));
+        let stored = self.stored(record.disk).await.ok().flatten();
+        Some(Saving {
+            last: stored.filter(|stored| stored.address.subject == subject).map(|stored| stored.address.save),
+            lag: self.saver.lag_of(record).unwrap_or_default(),
+            failure: self.saver.failure_of(record),
+            is_held: cell.as_ref().and_then(|cell| cell.live()).is_some_and(|live| live.gate.is_held()),
+            download: cell.and_then(|cell| cell.download.lock().as_ref().map(|(progress, _)| progress.get())),
+        })
+    }
+}
+
+impl Sandbox {
+    pub(super) fn subject(&self) -> Result<Subject> {
+        let record = self.record();
+        self.engine.saver.store()?;
+        if matches!(record.state, State::Purged { .. }) {
+            self.present_record()?;
+        }
+        store::of_sandbox(&record)
+            .ok_or_else(|| Error::new(ErrorKind::Conflict, "an ephemeral sandbox is not saved"))
+    }
+
+    /// Returns once all that was written before is in the store.
+    pub async fn save_now(&self) -> Result<SaveId> {
+        self.present_record()?;
+        let saved = self.engine.save_now(self.subject()?, Care::Usual).await?;
+        saved.map(|address| address.save).ok_or_else(|| Error::no_sandbox(self.id()))
+    }
+
+    /// `None` for a sandbox that is not saved.
+    pub async fn saving(&self) -> Option<Saving> {
+        self.engine.look_at(&self.subject().ok()?, self).await;
+        self.engine.saving_of(&self.record()).await
+    }
+
+    /// Oldest first.
+    pub async fn history(&self) -> Result<Vec<SaveId>> {
+        let (subject, store) = (self.subject()?, self.engine.saver.store()?);
+        if self.record().has_stale_saves {
+            self.engine.save_now(subject.clone(), Care::Usual).await?;
+        }
+        Ok(store.history(&subject).await?)
+    }
+
+    /// The saves from before a reset are gone, unless there has been another since `saved` was the record.
+    pub(crate) async fn note_stale_saves_gone(&self, saved: &model::Sandbox) -> Result<()> {
+        let turn = self.turn().await;
+        let record = model::Sandbox { has_stale_saves: false, ..(*turn.record()).clone() };
+        if record.token_rotation == saved.token_rotation {
+            turn.save(record, Vec::new()).await
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Its subvolumes are still to be fetched. The caller holds `template_use`.
+    pub(crate) async fn seed_of_save(&self, point: Point) -> Result<Seed> {
+        let (engine, history) = (&self.engine, self.history().await?);
+        let found = match point {
+            Point::Save(id) => history.iter().find(|save| **save == id),
+            Point::Time(time) => history.iter().rfind(|save| save.at <= time),
+            Point::Now => history.last(),
+            _ => return Err(Error::invalid(format!("name a save or a time; {TIMES}"))),
+        };
+        let missing = || {
+            let oldest = history.first().map_or(Timestamp::now(), |save| save.at);
+            let advice = format!("\"hibernal history\" lists those there are, from {oldest:.0} on");
+            Error::new(ErrorKind::NotFound, format!("the sandbox has no such save; {advice}"))
+        };
+        let address = Address { subject: self.subject()?, save: *found.ok_or_else(missing)? };
+        let commit = engine.saver.store()?.commit_at(&address).await?;
+        let SandboxSave { sandbox: mut saved, template, .. } = store::definition(&address, &commit)?;
+        engine.adopt_template(&template, &address, &commit).await?;
+
+        let mut scratch = vec![engine.reserve().await?, engine.reserve().await?];
+        let (disk, image) = (scratch[0].id, scratch[1].id);
+        let changes: Vec<Change> = store::stand_ins(&address, &commit, disk, Some(image))?;
+        engine.catalog.commit(changes).await?;
+        let memory = saved
+            .memory
+            .filter(|_| store::has_memory(&commit))
+            .map(|memory| MemoryImage { id: image, ..memory });
+        scratch.truncate(1 + usize::from(memory.is_some()));
+        engine.keys.lock_if_foreign(&saved.id, &mut saved.sealed_env);
+        Ok(Seed {
+            disk,
+            memory,
+            resources: saved.resources,
+            services: saved.services,
+            env: engine.keys.unseal(&saved.id, &saved.sealed_env)?,
+            leave_out: saved.saving.leave_out,
+            origin: Some(format!("save {} of {}", address.save, saved.id)),
+            _scratch: Arc::new(scratch),
+            ..engine.seed_of_template(template.id, saved.template_name)
+        })
+    }
+}
+
+/// Serves `hibernal save` inside the sandbox, until the connection ends.
+pub(super) async fn answer_requests(sandbox: Sandbox, guest: Guest) -> Result<()> {
+    loop {
+        let mut call = guest.begin(&Request::AwaitSaveRequest).await?;
+        call.reply::<()>().await?;
+        // What is wrong with the store is the operator's to know.
+        let refusal = |error: Error| match error.kind {
+            ErrorKind::Conflict => Failure::new(FailureKind::Invalid, error.message),
+            _ => Failure::new(FailureKind::Internal, "the store cannot be written just now; try again"),
+        };
+        let outcome: Reply<String> = sandbox.save_now().await.map(String::from).map_err(refusal);
+        call.send(&outcome).await?;
+        call.reply::<()>().await?;
+    }
+}

@@ -1,0 +1,369 @@
+//! One save of one subject.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hibernal_catalog::{Change, Mark, Survives};
+use hibernal_disk::Files;
+use hibernal_store::{
+    Address, Blob, Commit, Generation, SaveId, Saved, Scope, Store, Subject, SubjectKind, Tree, Writer,
+    unless,
+};
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::task::block_in_place;
+
+use super::ledger::Ledger;
+use super::{GUEST, MEMORY, SandboxSave, SnapshotSave, Stored, TEMPLATE, TeamSave, UPPER, of_team};
+use crate::model::{MemoryImage, State, SubvolumeId, TeamId, Template};
+use crate::sandbox::Capture;
+use crate::{Engine, Error, ErrorKind, Result, Sandbox, crash};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Care {
+    Usual,
+    /// Every file is compared with the last save, for when the disk is about to be deleted.
+    Thorough,
+}
+
+struct Pass<'a> {
+    engine: &'a Arc<Engine>,
+    store: &'a Store,
+    subject: &'a Subject,
+    ledger: &'a Ledger,
+    generation: Generation,
+    last: &'a mut Option<(Address, Commit)>,
+    writer: Writer,
+    trees: BTreeMap<String, Tree>,
+    /// The subvolumes that the commit will show.
+    shown: Vec<(SubvolumeId, Saved)>,
+    /// The memory image among them, and its guest.
+    guest: Option<(SubvolumeId, Blob)>,
+}
+
+impl Engine {
+    /// Returns the subject's newest save, unless the subject is gone, and only if this server still owns the store.
+    pub(crate) async fn save_now(self: &Arc<Self>, subject: Subject, care: Care) -> Result<Option<Address>> {
+        let engine = self.clone();
+        self.finish(async move {
+            engine.saver.generation().await?;
+            let began = engine.saver.tick();
+            let saved = loop {
+                match engine.pass(&subject, care).await {
+                    Err(error) if error.kind == ErrorKind::Interrupted => {}
+                    result => break result?,
+                }
+            };
+            if saved.as_ref().is_some_and(|address| address.save.at < began) {
+                engine.check_standing().await?;
+            }
+            Ok(saved)
+        })
+        .await
+    }
+
+    /// After damage was found in a subject's save: the next one takes nothing over for these subvolumes.
+    pub(crate) async fn save_afresh(&self, subject: &Subject, subvolumes: Vec<SubvolumeId>) -> Result<()> {
+        let (ledger, mut changes) = (self.saver.ledger(subject), Vec::new());
+        let mut last = ledger.last.lock().await;
+        *last = None;
+        self.saver.store()?.distrust_packs(&subject.team);
+        for id in subvolumes {
+            changes.extend(self.holds(id).await?.then_some(Change::ForgetStored(id)));
+        }
+        self.commit_about([subject.clone()], changes).await
+    }
+
+    /// It is boxed since a sandbox's pass may need its team's.
+    pub(super) fn pass<'a>(
+        self: &'a Arc<Self>,
+        subject: &'a Subject,
+        care: Care,
+    ) -> BoxFuture<'a, Result<Option<Address>>> {
+        async move {
+            let (store, ledger) = (self.saver.store()?, self.saver.ledger(subject));
+            let mut last = ledger.last.lock().await;
+            let generation = self.saver.standing.borrow().generation()?;
+            last.take_if(|(address, _)| address.save.generation != generation);
+            let writer = store.writer(&subject.team, self.stopping.child_token());
+            let (trees, shown) = Default::default();
+            let pass = Pass {
+                engine: self,
+                store,
+                subject,
+                ledger: &ledger,
+                generation,
+                last: &mut last,
+                writer,
+                trees,
+                shown,
+                guest: None,
+            };
+            let result = pass.run(care).await;
+            if let Err(error) = &result
+                && error.kind != ErrorKind::Interrupted
+                && !self.stopping.is_cancelled()
+                && ledger.fail(error.message.clone())
+            {
+                tracing::warn!("cannot save {} {}: {error}", subject.kind.as_str(), subject.id);
+            }
+            self.saver.changed.notify_one();
+            result.map(|()| last.as_ref().map(|(address, _)| address.clone()))
+        }
+        .boxed()
+    }
+}
+
+impl Pass<'_> {
+    async fn run(mut self, care: Care) -> Result<()> {
+        let engine = self.engine;
+        let sandbox = match self.subject.kind {
+            SubjectKind::Sandbox => match engine.sandbox_of_any_team(&self.subject.id).await {
+                Err(error) if error.kind == ErrorKind::NoSandbox => None,
+                found => Some(found?),
+            },
+            _ => None,
+        };
+        let live = sandbox.as_ref().and_then(Sandbox::live);
+        let mark = self.ledger.begin(live.map(|live| live.recorded.load(Ordering::Acquire)));
+        match (self.subject.kind, sandbox) {
+            (SubjectKind::Team, _) => self.save_team().await?,
+            (SubjectKind::Snapshot, _) => self.save_snapshot().await?,
+            (_, Some(sandbox)) if !matches!(sandbox.record().state, State::Purged { .. }) => {
+                let before = sandbox.record().subvolumes();
+                self.save_sandbox(&sandbox, care).await.map_err(|error| {
+                    match sandbox.record().subvolumes() == before {
+                        true => error,
+                        false => Error::new(ErrorKind::Interrupted, "the sandbox changed during the save"),
+                    }
+                })?;
+            }
+            // Only a recorded intent takes anything out of the store.
+            _ if mark.is_some() => self.forget().await?,
+            _ => self.ledger.note_gone(),
+        }
+        if let Some(at) = mark {
+            let mark = Mark { node: engine.node.clone(), subject: self.subject.to_string(), at };
+            engine.catalog.commit_to(Survives::ServerCrash, vec![Change::ClearUnsaved(mark)]).await?;
+        }
+        self.ledger.succeed(mark);
+        self.engine.saver.upkeep.note_write();
+        Ok(())
+    }
+
+    async fn forget(&mut self) -> Result<()> {
+        *self.last = None;
+        self.forget_before(None).await?;
+        self.ledger.note_gone();
+        Ok(())
+    }
+
+    async fn forget_before(&self, kept: Option<SaveId>) -> Result<()> {
+        let forget =
+            self.store.forget(self.generation, self.subject, |save| kept.is_none_or(|kept| *save < kept));
+        self.engine.heed(unless(&self.engine.stopping, forget).await).await
+    }
+
+    async fn save_team(&mut self) -> Result<()> {
+        let (catalog, team) = (&self.engine.catalog, TeamId::from(self.subject.team.as_str()));
+        let keys = catalog.keys().await?.into_iter().filter(|key| key.team == team).collect();
+        let mut definition = TeamSave { keys, templates: Vec::new(), retired_templates: Vec::new() };
+        for (template, is_named) in catalog.all_templates(&team).await? {
+            let saved = match self.base(template.id).await? {
+                Some(base) => base.saved,
+                None => self.read_whole(template.id).await?,
+            };
+            self.show(&template.id.to_string(), template.id, saved);
+            if is_named { &mut definition.templates } else { &mut definition.retired_templates }
+                .push(template);
+        }
+        self.commit(self.engine.saver.tick(), &definition).await
+    }
+
+    async fn save_snapshot(&mut self) -> Result<()> {
+        let (engine, subject) = (self.engine, self.subject);
+        let Some(snapshot) = engine.catalog.snapshot(&subject.team.as_str().into(), &subject.id).await?
+        else {
+            return self.forget().await;
+        };
+        let (template, id) = (self.add_template(snapshot.template).await?, snapshot.disk);
+        let base = self.base(id).await?;
+        let files =
+            engine.with_pool(move |pool| pool.holds(id.0)?.then(|| pool.files(id.0)).transpose()).await?;
+        let leave_out: Vec<_> = snapshot.leave_out.iter().cloned().collect();
+        let saved =
+            self.add_upper(id, files.map(Arc::new), base, Scope { leave_out: &leave_out, thorough: false })?;
+        if let Some(image) = fitting(&snapshot.memory, &saved) {
+            self.add_memory(image).await?;
+        }
+        self.commit(engine.saver.tick(), &SnapshotSave { snapshot, template }).await
+    }
+
+    async fn save_sandbox(&mut self, sandbox: &Sandbox, care: Care) -> Result<()> {
+        let (engine, before) = (self.engine, sandbox.record());
+        engine.look_at(self.subject, sandbox).await;
+        self.begin_reading(before.disk);
+        let template = self.add_template(before.template).await?;
+        let base = self.base(before.disk).await?;
+        // What is left out may have changed, while the disk has not.
+        let left_out_before =
+            self.last.as_ref().map(|(_, commit)| &commit.definition["sandbox"]["saving"]["leave_out"]);
+        let is_same_scope = |base: &Stored| match left_out_before {
+            Some(paths) => serde_json::to_value(&before.saving.leave_out).is_ok_and(|now| now == *paths),
+            None => before.saving.leave_out.is_empty() && base.saved.partial.is_empty(),
+        };
+        let known = base
+            .as_ref()
+            .filter(|base| care == Care::Usual && is_same_scope(base))
+            .map(|base| base.saved.version);
+        let Capture { at, record, commands, files } = sandbox.capture(before.disk, known).await?;
+        crash::point("save.captured");
+
+        let leave_out: Vec<_> = before.saving.leave_out.union(&record.saving.leave_out).cloned().collect();
+        let saved = self.add_upper(
+            record.disk,
+            files,
+            base,
+            Scope { leave_out: &leave_out, thorough: care == Care::Thorough },
+        )?;
+        let mut definition = SandboxSave { sandbox: (*record).clone(), template, commands };
+        definition.sandbox.saving.leave_out = leave_out.into_iter().collect();
+        let (image, mut shown_at) = (fitting(&record.memory, &saved), at);
+        // The files do not wait for the memory, which takes far longer and is given up at a wake.
+        if let Some(image) = image
+            && self.base(image.id).await?.is_none()
+        {
+            self.commit(at, &definition).await?;
+            self.ledger.note_saved(record.disk, saved.version, at);
+            self.begin_reading(image.id);
+            engine.saver.interrupt_if_outdated(&sandbox.record());
+            shown_at = engine.saver.tick();
+        }
+        if let Some(image) = image {
+            self.add_memory(image).await?;
+        }
+        self.commit(shown_at, &definition).await?;
+        self.ledger.note_saved(record.disk, saved.version, at);
+        engine.look_at(self.subject, sandbox).await;
+        if record.has_stale_saves {
+            self.forget_before(self.last.as_ref().map(|(address, _)| address.save)).await?;
+            sandbox.note_stale_saves_gone(&record).await?;
+        }
+        Ok(())
+    }
+
+    /// From here on, the pass is given up if the sandbox lets go of that subvolume.
+    fn begin_reading(&mut self, id: SubvolumeId) {
+        self.ledger.begin_reading(id, self.writer.cancellation());
+    }
+
+    /// What the store has of a subvolume, if it still has that.
+    async fn base(&mut self, id: SubvolumeId) -> Result<Option<Stored>> {
+        let Some(stored) = self.engine.stored(id).await? else { return Ok(None) };
+        let is_own = self.last.as_ref().is_some_and(|(address, _)| *address == stored.address);
+        Ok((is_own || self.writer.borrow(&stored.address).await?).then_some(stored))
+    }
+
+    fn show(&mut self, name: &str, id: SubvolumeId, saved: Saved) {
+        self.trees.insert(name.into(), saved.tree);
+        self.shown.push((id, saved));
+    }
+
+    async fn read_whole(&mut self, id: SubvolumeId) -> Result<Saved> {
+        let files = self
+            .engine
+            .with_pool(move |pool| pool.holds(id.0)?.then(|| pool.files(id.0)).transpose())
+            .await?;
+        Ok(self.writer.add_tree(&Arc::new(files.ok_or_else(|| nowhere(id))?), None, Scope::default())?)
+    }
+
+    /// Its team's pass uploads a template, so that twenty new sandboxes do not each.
+    async fn add_template(&mut self, id: SubvolumeId) -> Result<Template> {
+        let template = self.engine.catalog.template_by_id(id).await?.ok_or_else(|| nowhere(id))?;
+        let last = self.last.as_ref().filter(|(_, commit)| commit.definition["template"]["id"] == id.0);
+        let tree = match last.and_then(|(_, commit)| commit.trees.get(TEMPLATE)) {
+            Some(tree) => *tree,
+            None => {
+                if self.base(id).await?.is_none() {
+                    self.engine.pass(&of_team(&template.team), Care::Usual).await?;
+                }
+                self.base(id).await?.ok_or_else(|| nowhere(id))?.saved.tree
+            }
+        };
+        self.trees.insert(TEMPLATE.into(), tree);
+        Ok(template)
+    }
+
+    fn add_upper(
+        &mut self,
+        id: SubvolumeId,
+        files: Option<Arc<Files>>,
+        base: Option<Stored>,
+        scope: Scope<'_>,
+    ) -> Result<Saved> {
+        let base = base.map(|base| base.saved);
+        let saved = match files {
+            // Dropping a capture deletes it.
+            Some(files) => block_in_place(|| self.writer.add_tree(&{ files }, base.as_ref(), scope))?,
+            None => base.ok_or_else(|| nowhere(id))?,
+        };
+        self.show(UPPER, id, saved.clone());
+        Ok(saved)
+    }
+
+    async fn add_memory(&mut self, image: &MemoryImage) -> Result<()> {
+        let (saved, guest) = match self.base(image.id).await?.and_then(|base| Some((base.saved, base.guest?)))
+        {
+            Some(known) => known,
+            None => {
+                // One that is damaged would fail every pass, and cannot be restored here either.
+                let Ok(directory) = self.engine.open_image(image).await else { return Ok(()) };
+                let Ok(program) = block_in_place(|| self.engine.runtime.guest_of(&directory)) else {
+                    return Ok(());
+                };
+                (self.read_whole(image.id).await?, self.writer.add_blob(&program)?)
+            }
+        };
+        self.guest = Some((image.id, guest));
+        self.show(MEMORY, image.id, saved);
+        Ok(())
+    }
+
+    /// Writes nothing if the last commit says the same.
+    async fn commit(&mut self, at: Timestamp, definition: &impl Serialize) -> Result<()> {
+        let commit = Commit {
+            trees: self.trees.clone(),
+            blobs: self.guest.iter().map(|(_, guest)| (GUEST.into(), *guest)).collect(),
+            definition: serde_json::to_value(definition).map_err(anyhow::Error::from)?,
+        };
+        let address = match self.last.take().filter(|(_, last)| *last == commit) {
+            Some((address, _)) => address,
+            None => {
+                let address =
+                    Address { subject: self.subject.clone(), save: SaveId::new(self.generation, at) };
+                self.engine.heed(self.writer.commit(&address, &commit).await).await?;
+                crash::point("save.committed");
+                address
+            }
+        };
+        let note = |(id, saved): &(SubvolumeId, Saved)| {
+            let guest = self.guest.filter(|(image, _)| image == id).map(|(_, guest)| guest);
+            Stored { address: address.clone(), saved: saved.clone(), guest }.put(*id)
+        };
+        let changes = self.shown.iter().map(note).collect::<Result<_>>()?;
+        *self.last = Some((address, commit));
+        Ok(self.engine.catalog.commit_to(Survives::ServerCrash, changes).await?)
+    }
+}
+
+/// Memory fits only a whole disk, and may hold what was left out of it.
+fn fitting<'a>(memory: &'a Option<MemoryImage>, upper: &Saved) -> Option<&'a MemoryImage> {
+    memory.as_ref().filter(|image| !image.opened && upper.partial.is_empty())
+}
+
+fn nowhere(id: SubvolumeId) -> Error {
+    Error::new(ErrorKind::Damaged, format!("subvolume {id} is neither in the pool nor in this store"))
+}

@@ -1,0 +1,418 @@
+//! Taking over all that a store holds, or rehearsing that.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use hibernal_catalog::Change;
+use hibernal_store::{Address, Commit, Marker, SaveId, Subject, SubjectKind, unless};
+use jiff::Timestamp;
+
+use super::{
+    SandboxSave, SnapshotSave, Stored, TeamSave, definition, has_memory, malformed, stand_ins, tree,
+};
+use crate::keys::MasterKey;
+use crate::model::{
+    self, Command, Event, EventKind, Outcome, Reason, RecoveredSave, Recovery, SandboxId, State, StateKind,
+    SubvolumeId,
+};
+use crate::{Engine, Error, ErrorKind, Progress, Result, crash};
+
+const PARALLEL: usize = 32;
+const PARALLEL_DOWNLOADS: usize = 4;
+
+#[derive(Debug, Default)]
+pub struct Recover {
+    /// Restores everything and throws it away, without writing to the store.
+    pub rehearse: bool,
+    /// Fetches every sandbox now, and not on first use.
+    pub prefetch: bool,
+    /// The text of the lost server's `master.key`.
+    pub master_key: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Recovered {
+    pub sandboxes: Vec<RecoveredSandbox>,
+    pub snapshots: usize,
+    pub templates: usize,
+    /// Without it, sandboxes have new tokens and no variables.
+    pub has_master_key: bool,
+    /// What could not be recovered, or not from its newest save.
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct RecoveredSandbox {
+    pub id: SandboxId,
+    pub name: Option<String>,
+    pub save: RecoveredSave,
+}
+
+/// The newest commit of a subject that can be read.
+struct Head {
+    address: Address,
+    commit: Commit,
+    /// What is wrong with the newest of all, if this is not it.
+    damage: Option<String>,
+}
+
+impl Engine {
+    /// `progress` counts the bytes that are fetched. On a server that owns its store, it takes over only what it lacks.
+    pub async fn recover(self: &Arc<Self>, options: Recover, progress: Arc<Progress>) -> Result<Recovered> {
+        let engine = self.clone();
+        self.finish(async move {
+            let mut report = Recovered::default();
+            if options.rehearse {
+                engine.rehearse(&options, &progress, &mut report).await?;
+            } else {
+                engine.take_over(&options, &mut report).await?;
+                engine.prefetch(options.prefetch, &progress, &mut report).await?;
+            }
+            Ok(report)
+        })
+        .await
+    }
+
+    async fn take_over(self: &Arc<Self>, options: &Recover, report: &mut Recovered) -> Result<()> {
+        let (store, owned) = (
+            self.saver.store()?,
+            self.saver.generation().await.is_ok() && self.check_standing().await.is_ok(),
+        );
+        let (mut place, _in_use) = (self.saver.membership.lock().await, self.template_use.read().await);
+        let (generation, marker) = self.owner_of_store().await?;
+        self.use_master_key(options, &marker).await?;
+        report.has_master_key = marker.master_key == self.keys.fingerprint();
+        if !owned {
+            let generation = self.claim_store(&mut place, Some((generation, marker)), true).await?;
+            crash::point("recover.claimed");
+            unless(&self.stopping, store.cut_off(generation)).await?;
+        }
+        // What this server has deleted is still in the store until its mark is cleared.
+        let is_news = |subject: &Subject| !owned || !self.saver.ledgers.lock().contains_key(subject);
+        let mut heads = self.heads(is_news).await?;
+        while let Some(head) = heads.next().await {
+            match async { self.adopt(head?, !owned, report).await }.await {
+                Err(error) if error.kind == ErrorKind::Damaged => report.problems.push(error.message),
+                result => result?,
+            }
+            crash::point("recover.adopted");
+        }
+        if !owned {
+            self.complete_recovery(&mut place).await?;
+        }
+        self.schedule.notice(Some(Timestamp::now()));
+        self.janitor.look_for_unused_templates();
+        Ok(())
+    }
+
+    async fn owner_of_store(&self) -> Result<(hibernal_store::Generation, Marker)> {
+        let empty = || {
+            Error::new(
+                ErrorKind::NotFound,
+                "the store is empty; is --store the one that the lost server had?",
+            )
+        };
+        unless(&self.stopping, self.saver.store()?.owner()).await?.ok_or_else(empty)
+    }
+
+    async fn use_master_key(&self, options: &Recover, marker: &Marker) -> Result<()> {
+        let Some(key) =
+            given_key(options, marker)?.filter(|key| key.fingerprint() != self.keys.fingerprint())
+        else {
+            return Ok(());
+        };
+        for team in self.catalog.teams().await? {
+            let sandboxes = self.catalog.count_by_state(&team).await?;
+            if sandboxes.iter().any(|(state, _)| state != StateKind::Purged.as_str())
+                || !self.catalog.snapshots(&team, None, None, 1).await?.is_empty()
+            {
+                let message = "this server has sandboxes or snapshots under a master key of its own; recover on an empty one";
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+        }
+        Ok(tokio::task::block_in_place(|| self.keys.replace_master(&self.settings.data_directory, &key))?)
+    }
+
+    /// Teams come before their sandboxes and snapshots.
+    async fn heads(
+        &self,
+        wanted: impl Fn(&Subject) -> bool,
+    ) -> Result<impl futures_util::Stream<Item = Result<Head>> + Unpin + '_> {
+        let store = self.saver.store()?;
+        let mut histories = unless(&self.stopping, store.histories()).await?;
+        histories.retain(|subject, _| wanted(subject));
+        let read = move |(subject, saves): (Subject, Vec<SaveId>)| async move {
+            let mut first_error = None;
+            for save in saves.into_iter().rev() {
+                let address = Address { subject: subject.clone(), save };
+                match unless(&self.stopping, store.commit_at(&address)).await {
+                    Ok(commit) => {
+                        return Ok(Head {
+                            address,
+                            commit,
+                            damage: first_error.map(|error: Error| error.message),
+                        });
+                    }
+                    Err(error @ hibernal_store::Error::Damaged(_)) => {
+                        _ = first_error.get_or_insert(error.into())
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            Err(first_error
+                .unwrap_or_else(|| Error::new(ErrorKind::Damaged, format!("{subject} has no save"))))
+        };
+        Ok(stream::iter(histories).map(read).buffered(PARALLEL).boxed())
+    }
+
+    async fn adopt(self: &Arc<Self>, head: Head, replaces: bool, report: &mut Recovered) -> Result<()> {
+        if !self.catalog.teams().await?.iter().any(|team| team.as_str() == head.address.subject.team) {
+            return Err(malformed(&head.address, "its team is unknown"));
+        }
+        match head.address.subject.kind {
+            SubjectKind::Team if replaces => self.adopt_team(&head, report).await?,
+            SubjectKind::Team => return Ok(()),
+            SubjectKind::Sandbox => self.adopt_sandbox(&head, replaces, report).await?,
+            SubjectKind::Snapshot => self.adopt_snapshot(&head, report).await?,
+        }
+        report.problems.extend(head.fallback());
+        Ok(())
+    }
+
+    async fn adopt_team(&self, Head { address, commit, .. }: &Head, report: &mut Recovered) -> Result<()> {
+        let TeamSave { keys, templates, retired_templates } = definition(address, commit)?;
+        let mut changes = Vec::new();
+        for template in templates.iter().chain(&retired_templates) {
+            changes.push(
+                Stored::remote(address, tree(address, commit, &template.id.to_string())?, None)
+                    .put(template.id)?,
+            );
+        }
+        report.templates += templates.len();
+        changes.extend(templates.into_iter().map(Change::AddTemplate));
+        changes.extend(retired_templates.into_iter().map(Change::AddRetiredTemplate));
+        self.catalog.commit(changes).await?;
+        self.keys.adopt(&self.catalog, keys).await
+    }
+
+    async fn adopt_snapshot(
+        &self,
+        Head { address, commit, .. }: &Head,
+        report: &mut Recovered,
+    ) -> Result<()> {
+        let SnapshotSave { mut snapshot, template } = definition(address, commit)?;
+        if self.catalog.snapshot(&snapshot.team, snapshot.id.as_str()).await?.is_some() {
+            return Ok(());
+        }
+        self.adopt_template(&template, address, commit).await?;
+        snapshot.memory.take_if(|_| !has_memory(commit));
+        (snapshot.node, snapshot.disk) = (self.node.clone(), SubvolumeId::random());
+        snapshot.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
+        self.keys.lock_if_foreign(&snapshot.sandbox, &mut snapshot.sealed_env);
+        if let Some(name) = &snapshot.name
+            && self.catalog.snapshot(&snapshot.team, name).await?.is_some()
+        {
+            report.problems.push(format!(
+                "snapshot {} has lost its name, {name:?}, to one of this server's",
+                snapshot.id
+            ));
+            snapshot.name = None;
+        }
+        let mut changes =
+            stand_ins(address, commit, snapshot.disk, snapshot.memory.as_ref().map(|image| image.id))?;
+        changes.push(Change::AddSnapshot(snapshot.into()));
+        self.catalog.commit(changes).await?;
+        report.snapshots += 1;
+        Ok(())
+    }
+
+    async fn adopt_sandbox(
+        self: &Arc<Self>,
+        head: &Head,
+        replaces: bool,
+        report: &mut Recovered,
+    ) -> Result<()> {
+        let Head { address, commit, .. } = head;
+        let SandboxSave { sandbox: mut record, template, commands } = definition(address, commit)?;
+        let (here, now) = (self.load(&record.id).await.ok(), Timestamp::now());
+        if here.is_some() && !replaces {
+            return Ok(());
+        }
+        self.adopt_template(&template, address, commit).await?;
+        let save = head.report(&record, commands.clone());
+        record.memory.take_if(|_| !save.memory);
+        record.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
+        self.keys.lock_if_foreign(&record.id, &mut record.sealed_env);
+        if let Some(name) = &record.name
+            && record.state.is_present()
+            && let Some(other) =
+                self.catalog.sandbox_named(&record.team, name).await?.filter(|other| *other != record.id)
+            && self.load(&other).await?.record().state.is_present()
+        {
+            report.problems.push(format!("sandbox {} has lost its name, {name:?}, to {other}", record.id));
+            record.name = None;
+        }
+        let is_present = record.state.is_present();
+        let record = model::Sandbox {
+            node: self.node.clone(),
+            generation: record.generation + 1,
+            disk: SubvolumeId::random(),
+            state: if is_present { State::Archived } else { record.state },
+            reason: if is_present { Reason::HostLost } else { record.reason },
+            asleep_since: record.asleep_since.or(Some(now)).filter(|_| is_present),
+            dump_failure: None,
+            recovery: Some(Recovery {
+                save: Some(save.clone()),
+                ..Recovery::now(Reason::HostLost, head.fallback())
+            }),
+            changed_at: now,
+            ..record
+        };
+        let rows = stand_ins(address, commit, record.disk, record.memory.as_ref().map(|image| image.id))?;
+        let outcome = (!save.memory).then_some(Outcome::Interrupted { at: save.at });
+        let keep = |command| Change::PutCommand {
+            sandbox: record.id.clone(),
+            command: Command { outcome, ..command },
+        };
+        let changes: Vec<_> = rows.into_iter().chain(commands.into_iter().map(keep)).collect();
+        let (id, name) = (record.id.clone(), record.name.clone());
+        let event = Event::now(EventKind::Recovered, Reason::HostLost)
+            .about(format_args!("from save {}", address.save));
+        match here {
+            Some(sandbox) => sandbox.replace_with(record, event, changes).await?,
+            None => {
+                let added =
+                    [Change::AddSandbox(record.into()), Change::AddEvent { sandbox: id.clone(), event }];
+                // With a new save, the damaged one is no longer the newest.
+                let subject = head.damage.as_ref().map(|_| address.subject.clone());
+                self.commit_about(subject, added.into_iter().chain(changes).collect()).await?;
+            }
+        }
+        report.sandboxes.extend(is_present.then_some(RecoveredSandbox { id, name, save }));
+        Ok(())
+    }
+
+    async fn prefetch(
+        self: &Arc<Self>,
+        wanted: bool,
+        progress: &Arc<Progress>,
+        report: &mut Recovered,
+    ) -> Result<()> {
+        let mut records = if wanted {
+            self.catalog.sandboxes_in(&self.node, StateKind::Archived).await?
+        } else {
+            Vec::new()
+        };
+        records.retain(|record| record.reason == Reason::HostLost);
+        let fetch = |record: model::Sandbox| async move {
+            let fetched = async { self.load(&record.id).await?.prefetch(progress.clone()).await };
+            fetched.await.err().map(|error| format!("sandbox {}: {error}", record.id))
+        };
+        let problems: Vec<_> =
+            stream::iter(records).map(fetch).buffer_unordered(PARALLEL_DOWNLOADS).collect().await;
+        report.problems.extend(problems.into_iter().flatten());
+        self.prime_spares().await
+    }
+
+    async fn rehearse(
+        self: &Arc<Self>,
+        options: &Recover,
+        progress: &Arc<Progress>,
+        report: &mut Recovered,
+    ) -> Result<()> {
+        let (_, marker) = self.owner_of_store().await?;
+        report.has_master_key =
+            given_key(options, &marker)?.is_some() || marker.master_key == self.keys.fingerprint();
+        let (mut heads, mut restored) = (self.heads(|_| true).await?, HashSet::new());
+        while let Some(head) = heads.next().await {
+            match async { self.rehearse_one(head?, &mut restored, progress, report).await }.await {
+                Err(error) if error.kind == ErrorKind::Damaged => report.problems.push(error.message),
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn rehearse_one(
+        &self,
+        head: Head,
+        restored: &mut HashSet<hibernal_store::Tree>,
+        progress: &Arc<Progress>,
+        report: &mut Recovered,
+    ) -> Result<()> {
+        let Head { address, commit, .. } = &head;
+        let reader = self.saver.store()?.reader(&address.subject.team).without_cache();
+        let about = |error: hibernal_store::Error| {
+            let (error, Subject { kind, id, .. }) = (Error::from(error), &address.subject);
+            Error { message: format!("{} {id}: {error}", kind.as_str()), ..error }
+        };
+        for blob in commit.blobs.values() {
+            unless(&self.stopping, reader.blob(*blob)).await.map_err(about)?;
+        }
+        for tree in commit.trees.values() {
+            if !restored.contains(tree) {
+                self.require_room_for(tree.bytes).await?;
+                progress.expect(tree.bytes);
+                let scratch = self.reserve().await?;
+                let id = scratch.id.0;
+                let files = self
+                    .with_pool(move |pool| pool.begin_template(id, u64::MAX).and_then(|_| pool.files(id)))
+                    .await?;
+                reader.restore(tree, files, progress, &self.stopping).map_err(about)?;
+                restored.insert(*tree);
+            }
+        }
+        match address.subject.kind {
+            SubjectKind::Team => report.templates += definition::<TeamSave>(address, commit)?.templates.len(),
+            SubjectKind::Snapshot => {
+                report.snapshots += definition::<SnapshotSave>(address, commit).map(|_| 1)?
+            }
+            SubjectKind::Sandbox => {
+                let SandboxSave { sandbox, commands, .. } = definition(address, commit)?;
+                let save = head.report(&sandbox, commands);
+                report.sandboxes.extend(sandbox.state.is_present().then_some(RecoveredSandbox {
+                    id: sandbox.id,
+                    name: sandbox.name,
+                    save,
+                }));
+            }
+        }
+        report.problems.extend(head.fallback());
+        Ok(())
+    }
+}
+
+impl Head {
+    fn fallback(&self) -> Option<String> {
+        let (Address { subject, save }, damage) = (&self.address, self.damage.as_ref()?);
+        Some(format!(
+            "{damage}, so {} {} comes from the earlier save {save}",
+            subject.kind.as_str(),
+            subject.id
+        ))
+    }
+
+    /// One that was recovered before and has not been used since keeps that report.
+    fn report(&self, saved: &model::Sandbox, commands: Vec<Command>) -> RecoveredSave {
+        let earlier = saved
+            .recovery
+            .as_ref()
+            .filter(|_| saved.reason == Reason::HostLost)
+            .and_then(|last| last.save.clone());
+        let (SaveId { at, .. }, memory) =
+            (self.address.save, saved.memory.is_some() && has_memory(&self.commit));
+        earlier.unwrap_or(RecoveredSave { id: self.address.save.to_string(), at, memory, commands })
+    }
+}
+
+fn given_key(options: &Recover, marker: &Marker) -> Result<Option<MasterKey>> {
+    let check = |text: &str| match MasterKey::parse(text) {
+        Some(key) if key.fingerprint() == marker.master_key => Ok(key),
+        Some(_) => {
+            Err(Error::invalid("that is not the master key of the server which last wrote to the store"))
+        }
+        None => Err(Error::invalid("that is not the text of a master.key")),
+    };
+    options.master_key.as_deref().map(check).transpose()
+}

@@ -1,0 +1,128 @@
+//! Reading every save back, and doing away with those that are damaged.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use hibernal_store::{Address, Checker, SaveId, Subject, SubjectKind, unless};
+
+use super::Care;
+use crate::{Engine, Error, ErrorKind, Progress, Result};
+
+#[derive(Debug, Default)]
+pub struct Verified {
+    pub saves: usize,
+    pub damaged: Vec<Damaged>,
+}
+
+/// A sandbox, snapshot or team with saves that cannot be restored.
+#[derive(Debug)]
+pub struct Damaged {
+    pub kind: &'static str,
+    pub id: String,
+    /// Newest first, each with what is wrong.
+    pub saves: Vec<(SaveId, String)>,
+    pub newest_intact: Option<SaveId>,
+    /// Whether its newest save is intact, and the damaged ones are gone.
+    pub is_repaired: bool,
+}
+
+impl Engine {
+    /// `progress` counts the bytes that are read. A repair saves afresh what the pool still has, and deletes the
+    /// damaged saves of whatever then has an intact newest one.
+    pub async fn verify(self: &Arc<Self>, repair: bool, progress: Arc<Progress>) -> Result<Verified> {
+        let engine = self.clone();
+        self.finish(async move {
+            let (store, mut report, mut checkers) =
+                (engine.saver.store()?, Verified::default(), HashMap::new());
+            if repair {
+                engine.saver.generation().await?;
+            }
+            for (subject, history) in unless(&engine.stopping, store.histories()).await? {
+                let checker = checkers
+                    .entry(subject.team.clone())
+                    .or_insert_with(|| store.checker(&subject.team, progress.clone()));
+                let Subject { kind, id, .. } = subject.clone();
+                let mut found = Damaged {
+                    kind: kind.as_str(),
+                    id,
+                    saves: Vec::new(),
+                    newest_intact: None,
+                    is_repaired: false,
+                };
+                for save in history.iter().rev() {
+                    match engine
+                        .damage_in(checker, &Address { subject: subject.clone(), save: *save })
+                        .await?
+                    {
+                        Some(damage) => found.saves.push((*save, damage)),
+                        None => found.newest_intact = found.newest_intact.or(Some(*save)),
+                    }
+                }
+                report.saves += history.len();
+                if !found.saves.is_empty() {
+                    store.distrust_packs(&subject.team);
+                    found.is_repaired = repair && engine.repair(checker, &subject, &mut found).await?;
+                    report.damaged.push(found);
+                }
+            }
+            Ok(report)
+        })
+        .await
+    }
+
+    async fn damage_in(&self, checker: &mut Checker, address: &Address) -> Result<Option<String>> {
+        let store = self.saver.store()?;
+        let check = async { checker.check(&store.commit_at(address).await?).await };
+        match unless(&self.stopping, check).await.map_err(Error::from) {
+            // It may have been thinned meanwhile.
+            Err(error) if error.kind == ErrorKind::Damaged => {
+                Ok(store.has(address).await?.then_some(error.message))
+            }
+            result => result.map(|()| None),
+        }
+    }
+
+    async fn repair(
+        self: &Arc<Self>,
+        checker: &mut Checker,
+        subject: &Subject,
+        found: &mut Damaged,
+    ) -> Result<bool> {
+        if found.newest_intact < found.saves.first().map(|(save, _)| *save) {
+            let team = subject.team.as_str().into();
+            let subvolumes = match subject.kind {
+                SubjectKind::Team => {
+                    self.catalog.all_templates(&team).await?.iter().map(|(template, _)| template.id).collect()
+                }
+                SubjectKind::Snapshot => self
+                    .catalog
+                    .snapshot(&team, &subject.id)
+                    .await?
+                    .iter()
+                    .flat_map(|it| it.subvolumes())
+                    .collect(),
+                SubjectKind::Sandbox => self
+                    .sandbox_of_any_team(&subject.id)
+                    .await
+                    .map(|it| it.record().subvolumes())
+                    .unwrap_or_default(),
+            };
+            // For one that this server does not know, a pass would be its deletion.
+            if subvolumes.is_empty() && subject.kind != SubjectKind::Team {
+                return Ok(false);
+            }
+            self.save_afresh(subject, subvolumes).await?;
+            match self.save_now(subject.clone(), Care::Usual).await {
+                Ok(Some(new)) if self.damage_in(checker, &new).await?.is_none() => {
+                    found.newest_intact = Some(new.save)
+                }
+                Err(error) if error.kind != ErrorKind::Damaged => return Err(error),
+                _ => return Ok(false),
+            }
+        }
+        let is_damaged = |save: &SaveId| found.saves.iter().any(|(damaged, _)| damaged == save);
+        self.heed(self.saver.store()?.forget(self.saver.generation().await?, subject, is_damaged).await)
+            .await
+            .map(|()| true)
+    }
+}

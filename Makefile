@@ -6,6 +6,7 @@ VENV := target/venv
 BASE := target/base.tar
 # The server looks for it beside its own program.
 CRIU := target/release/criu
+TOOLS := target/tools/installed
 ISOLATED := $(SUDO) scripts/isolated.sh
 
 .PHONY: run build test lint bench install-run install-test
@@ -27,7 +28,7 @@ lint: install-test $(VENV)/installed
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: build $(BASE) $(VENV)/installed target/docker/unpacked
+bench: build $(BASE) $(VENV)/installed target/docker/unpacked $(TOOLS)
 	$(ISOLATED) env PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
 
 install-run:
@@ -64,6 +65,11 @@ target/docker/unpacked: | install-test
 	@scripts/install.sh bench
 	mkdir -p $(@D)
 	cd $(@D) && apt-get download docker.io containerd runc && for package in *.deb; do dpkg -x $$package .; done
+	@touch $@
+
+$(TOOLS):
+	@command -v micromamba >/dev/null || { echo "MinIO, restic and rclone come from conda-forge; install micromamba" >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge minio-server rclone restic
 	@touch $@
 
 include tests/lab/lab.mk

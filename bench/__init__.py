@@ -1,1 +1,1 @@
-"""Hibernal against Docker, in one run on one machine. docs/performance.md has the method."""
+"""Hibernal against Docker and restic, in one run on one machine. docs/performance.md has the method."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BASE, require_isolation, sh
 from harness.server import Server
 
-from . import copies, density, lifecycle, sleepers, waking
+from . import copies, density, lag, lifecycle, saves, sleepers, waking
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -41,13 +41,34 @@ def large(docker: Docker, server: Server) -> None:
     )
 
 
-GROUPS: dict[str, Callable[[Docker, Server], None]] = {
-    "basics": basics,
-    "density": lambda _, server: density.measure(Native(server)),
-    "large": large,
-    "copies": lambda docker, server: copies.measure(docker, Native(server)),
-    "waking": lambda _, server: waking.measure(Native(server)),
-    "sleepers": lambda _, server: sleepers.measure(server),
+def alone(scratch: Path, stack: ExitStack) -> Server:
+    (server := Server(scratch / "hibernal", "--default-idle=off", "--hibernate-after=1h")).start()
+    stack.callback(server.close)
+    server.cli("template", "import", "base", str(BASE))
+    os.sync()
+    return server
+
+
+def with_docker(measure: Callable[[Docker, Server], None]) -> Callable[[Path, ExitStack], None]:
+    def run(scratch: Path, stack: ExitStack) -> None:
+        stack.callback((docker := Docker(scratch)).close)
+        print(f"\nDocker {docker.version}")
+        measure(docker, alone(scratch, stack))
+
+    return run
+
+
+GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
+    "basics": with_docker(basics),
+    "density": lambda *place: density.measure(Native(alone(*place))),
+    "large": with_docker(large),
+    "copies": with_docker(lambda docker, server: copies.measure(docker, Native(server))),
+    "waking": lambda *place: waking.measure(Native(alone(*place))),
+    "sleepers": lambda *place: sleepers.measure(alone(*place)),
+    "lag": lambda scratch, _: lag.measure(scratch),
+    "saves": lambda scratch, _: saves.measure_speed(scratch),
+    "costs": lambda scratch, _: saves.measure_costs(scratch),
+    "memory": lambda scratch, _: saves.measure_memory(scratch),
 }
 
 
@@ -55,18 +76,13 @@ def main() -> None:
     require_isolation()
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         raise SystemExit(f"no such group: {', '.join(unknown)}; there are {', '.join(GROUPS)}")
-    with ExitStack() as stack:
-        scratch = Path(tempfile.mkdtemp(prefix="hibernal-bench-", dir="/var/tmp"))
-        stack.callback(sh, f"rm -rf --one-file-system {scratch}")
-        print("Starting Docker and Hibernal, and importing the root filesystem into both", file=sys.stderr)
-        stack.callback((docker := Docker(scratch)).close)
-        (server := Server(scratch / "hibernal", "--default-idle=off", "--hibernate-after=1h")).start()
-        stack.callback(server.close)
-        server.cli("template", "import", "base", str(BASE))
-        os.sync()
-        print(f"Linux {platform.release()}, {os.cpu_count()} CPUs, Docker {docker.version}")
-        for name in sys.argv[1:] or GROUPS:
-            GROUPS[name](docker, server)
+    print(f"Linux {platform.release()}, {os.cpu_count()} CPUs")
+    for name in sys.argv[1:] or GROUPS:
+        print(f"Setting up {name}", file=sys.stderr)
+        with ExitStack() as stack:
+            scratch = Path(tempfile.mkdtemp(prefix="hibernal-bench-", dir="/var/tmp"))
+            stack.callback(sh, f"rm -rf --one-file-system {scratch}")
+            GROUPS[name](scratch, stack)
 
 
 main()

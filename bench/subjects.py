@@ -43,9 +43,10 @@ class Docker:
         home.mkdir()
         (home / "daemon.json").write_text("{}")
         # dockerd and containerd keep sockets and keys at fixed paths, which are not theirs to touch here.
+        self.covered = ["/run", "/etc"] + ([] if ROOT.is_relative_to("/opt") else ["/opt"])
         sh(f"mount -t tmpfs none /run; mkdir {home}/up {home}/work")
         sh(f"mount -t overlay none -o lowerdir=/etc,upperdir={home}/up,workdir={home}/work /etc")
-        sh("mount -t tmpfs none /opt" if not ROOT.is_relative_to("/opt") else "")
+        sh("mount -t tmpfs none /opt" if "/opt" in self.covered else "")
         flags = [
             f"--host=unix://{home}/socket",
             f"--data-root={home}/data",
@@ -66,11 +67,14 @@ class Docker:
         subprocess.run(command, env=self.env, check=True, stdout=subprocess.DEVNULL)
 
     def close(self) -> None:
+        # dockerd may have closed it while it was idle.
+        self.http.connection.close()
         for container in self.http.call("GET", "/containers/json?all=true"):
             self.remove(container["Id"])
         self.daemon.terminate()
         self.daemon.wait()
         sh(f"find /sys/fs/cgroup -depth -type d -path '*/{self.scratch.name}*' -delete")
+        sh(f"umount --lazy {' '.join(self.covered)}")
 
     def create(self, large: bool = False, image: str = "base") -> str:
         limits = {"Memory": (5 if large else 1) * GIB, "PidsLimit": 4096}

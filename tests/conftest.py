@@ -109,7 +109,11 @@ def another_server(server: Server, scratch: Path, tiny_root: Path) -> Iterator[C
 def small_root(scratch: Path, tiny_root: Path) -> Path:
     """A tar of the tiny root with Python, and with files in /play to change."""
     root, libraries = scratch / "small", "ld-linux* libc.so* libm.so* libz.so* libexpat.so* libsqlite3.so*"
-    members = ["./usr/bin/python3*", "./usr/lib/python3.11", *(f"./usr/lib/*/{it}" for it in libraries.split())]
+    members = [
+        "./usr/bin/python3*",
+        "./usr/lib/python3.11",
+        *(f"./usr/lib/*/{it}" for it in libraries.split()),
+    ]
     sh(f"""set -f; cp -a {tiny_root} {root}; cd {root}
         tar -xf {BASE} --wildcards --exclude=test --exclude='config-*' {" ".join(members)}
         ln -s usr/lib lib; ln -s $(dirname $(find usr/lib -name libc.so.6)) lib64; ln -s /usr/bin/python3 bin/python
@@ -121,7 +125,7 @@ def small_root(scratch: Path, tiny_root: Path) -> Path:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--minio", action="store_true", help="keep the stores in MinIO, and not in a mock of S3")
+    parser.addoption("--minio", action="store_true", help="use MinIO, and not a mock of S3")
 
 
 @pytest.fixture

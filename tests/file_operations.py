@@ -1,6 +1,5 @@
 """Runs in a sandbox as root, and does random things to files. Usage: SEED COUNT"""
 
-import fcntl
 import mmap
 import os
 import random
@@ -10,7 +9,6 @@ import struct
 import sys
 from contextlib import suppress
 
-FICLONE = 0x40049409
 NAMES = [b"a", b"b", b"c", b"\xff\xfe", "文件".encode(), b"two words", b"'\"%+\n", b"n" * 255, b"-", b"..."]
 SIZES = [0, 1, 100, 3000, 4096, 70_000, 700_000, 5_000_000]
 rng = random.Random(sys.argv[1])
@@ -84,11 +82,6 @@ def preallocate() -> None:
         os.posix_fallocate(old.fileno(), 0, 300_000)
 
 
-def reflink() -> None:
-    with open(file(), "rb") as source, open(file(), "r+b") as target:
-        fcntl.ioctl(target.fileno(), FICLONE, source.fileno())
-
-
 def remove() -> None:
     path = anything()
     shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
@@ -115,7 +108,7 @@ def bind_socket() -> None:
 OPERATIONS = [
     *[create] * 6,
     *[overwrite, write_by_mmap, lambda: os.mkdir(fresh()), lambda: os.rename(anything(), fresh())] * 3,
-    *[overwrite_keeping_the_time, shrink_and_grow, punch_hole, preallocate, reflink, remove, remove],
+    *[overwrite_keeping_the_time, shrink_and_grow, punch_hole, preallocate, remove, remove],
     *[replace_directory, set_acl, bind_socket],
     lambda: os.rename(directory(), fresh()),
     lambda: os.link(file(), fresh()),

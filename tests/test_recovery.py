@@ -12,7 +12,7 @@ import pytest
 from harness import kernel, sh, until
 from harness.hosts import Host, Hosts
 from harness.interpreter import Python
-from harness.s3 import Request
+from harness.s3 import Request, signed
 from harness.server import KEY, Box, Refused
 
 WRITER = """import itertools, sqlite3
@@ -39,7 +39,11 @@ def token(box: Box) -> str:
 
 def test_empty_machine_recovers_everything_from_the_store_alone(hosts: Hosts) -> None:
     old = hosts.first()
-    sleeper, worker, removed = old.create(name="sleeper", env={"SECRET": "hunter2"}), old.create(), old.create()
+    sleeper, worker, removed = (
+        old.create(name="sleeper", env={"SECRET": "hunter2"}),
+        old.create(),
+        old.create(),
+    )
     (python := Python(sleeper))("heap = list(range(1000))")
     sleeper.snapshot(name="warm")
     sleeper.pause("hibernated")
@@ -63,10 +67,16 @@ def test_empty_machine_recovers_everything_from_the_store_alone(hosts: Hosts) ->
 
     sleeper, worker, removed = map(new.adopt, [sleeper, worker, removed])
     assert sleeper.info()["recovery"]["save"]["memory"] and token(sleeper) == tokens
-    assert python.within(sleeper)("sum(heap)") == 499500 and Box(new, "sleeper").out("echo $SECRET") == "hunter2"
+    assert (
+        python.within(sleeper)("sum(heap)") == 499500 and Box(new, "sleeper").out("echo $SECRET") == "hunter2"
+    )
     assert python.within(new.create(template="warm"))("len(heap)") == 1000
     recovery = worker.info()["recovery"]
-    assert (recovery["reason"], recovery["save"]["id"], recovery["save"]["memory"]) == ("host_lost", last, False)
+    assert (recovery["reason"], recovery["save"]["id"], recovery["save"]["memory"]) == (
+        "host_lost",
+        last,
+        False,
+    )
     assert sorted(command["argv"][-1][-4:] for command in recovery["save"]["commands"]) == ["1000", "2000"]
     assert "sleep 1000" in new.cli("info", worker.id).stdout.decode()
     until(lambda: "sleep 2000" in worker.out("ps"))
@@ -167,7 +177,10 @@ def test_old_host_that_returns_cannot_commit_stops_its_copy_and_keeps_its_unsave
         until(lambda: stalled)
         (new := hosts.empty()).cli("recover")
     until(lambda: "superseded" in box.events())
-    assert stalled[0].key in hosts.bucket.objects() and stalled[0].key.split("/")[-1] not in new.adopt(box).history()
+    assert (
+        stalled[0].key in hosts.bucket.objects()
+        and stalled[0].key.split("/")[-1] not in new.adopt(box).history()
+    )
     assert box.state() == ("stopped", "superseded") and kernel.processes(old.owner) == set()
 
     (snapshot,) = old.call("GET", "snapshots")["snapshots"]
@@ -235,6 +248,64 @@ def test_surviving_data_disk_works_on_a_replacement_machine_and_fences_a_twin(ho
     assert old.store()["standing"] == "fenced"
 
 
+def test_data_directory_from_a_backup_does_not_replace_newer_saves(hosts: Hosts) -> None:
+    box = (host := hosts.first()).create()
+    box.out("echo old >/file")
+    box.pause("stopped")
+    host.settle()
+    backup = hosts.scratch / "backup"
+    sh(f"sync; cp -ax --sparse=always {host.directory} {backup}")
+    # A backup of the last few seconds passes for the present.
+    box.out("sleep 6; echo new >/file")
+    box.save()
+    host.kill()
+    kernel.wipe(host.directory, host.owner)
+    sh(f"rm -r {host.directory}; mv {backup} {host.directory}")
+    host.start()
+    with suppress(Refused):
+        box.out("echo more >>/file")
+    until(lambda: "superseded" in box.events())
+    assert "older than the store" in host.log.read_text()
+    host.cli("recover")
+    assert box.read("/file") == b"new\n"
+
+
+def test_recover_on_the_owner_replaces_nothing_even_if_the_store_fails_it(hosts: Hosts) -> None:
+    box = (host := hosts.first()).create()
+    (python := Python(box))("x = 7")
+    box.save()
+    with host.gateway.hooked(lambda request: 503 if request.method == "HEAD" else None):
+        assert b"unavailable" in host.cli("recover", check=False).stderr
+    assert host.report("recover")["sandboxes"] == [] and python("x") == 7
+
+
+def test_work_that_went_to_the_wrong_store_is_kept_when_the_right_one_is_recovered(hosts: Hosts) -> None:
+    box = (host := hosts.first()).create()
+    box.out("echo old >/file")
+    box.save()
+    right, host.flags = host.flags, (f"--store={hosts.bucket.url}-typo",)
+    hosts.backend.answer(signed("PUT", f"/{hosts.bucket.name}-typo"))
+    host.restart()
+    box.out("echo new >/file")
+    box.save()
+    host.flags = right
+    host.restart()
+    host.cli("recover")
+    assert box.read("/file") == b"old\n"
+    kept = box.info()["recovery"]["detail"].split()[-1]
+    assert host.create(template=kept).read("/file") == b"new\n"
+
+
+def test_store_that_has_become_empty_is_not_taken_for_a_new_one(hosts: Hosts) -> None:
+    box = (host := hosts.first(store=f"file://{hosts.scratch}/mounted")).create()
+    host.kill()
+    (hosts.scratch / "mounted").rename(hosts.scratch / "unmounted")
+    host.start()
+    assert "the store is empty" in host.store()["problem"] and box.out("echo works") == "works"
+    (hosts.scratch / "unmounted").rename(hosts.scratch / "mounted")
+    until(lambda: host.store()["standing"] == "owner")
+
+
 def test_server_moves_to_a_new_store_with_all_that_it_has(hosts: Hosts) -> None:
     box = (old := hosts.first()).create()
     box.out("echo mine >/file")
@@ -268,3 +339,4 @@ def test_store_that_ignores_create_only_writes_is_not_used(hosts: Hosts) -> None
     host.gateway.hook = lambda it: 200 if it.writes() and it.key in hosts.bucket.objects() else None
     host.start()
     assert host.store()["standing"] == "unknown" and "create-only" in host.store()["problem"]
+    assert "_generations/2" not in hosts.bucket.objects()

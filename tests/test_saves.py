@@ -19,7 +19,9 @@ def saved_by_itself(box: Box) -> None:
 
 
 @pytest.mark.parametrize(("seed", "store"), [(1, "s3"), (2, "file")])
-def test_random_file_operations_come_back_identical_on_another_pool(hosts: Hosts, seed: int, store: str) -> None:
+def test_random_file_operations_come_back_identical_on_another_pool(
+    hosts: Hosts, seed: int, store: str
+) -> None:
     url = f"file://{hosts.scratch}/a%20store" if store == "file" else ""
     host = hosts.first(store=url)
     box = host.create()
@@ -40,7 +42,7 @@ def test_random_file_operations_come_back_identical_on_another_pool(hosts: Hosts
 
 def test_any_name_survives_a_save_and_a_recovery(hosts: Hosts) -> None:
     box = (host := hosts.first()).create()
-    names = ["文件", "two words", "it's \"x\"", "100%", "a+b", "line\nbreak", "n" * 255]
+    names = ["文件", "two words", 'it\'s "x"', "100%", "a+b", "line\nbreak", "n" * 255]
     for name in names:
         box.write(f"/workspace/{name}", name.encode())
     box.out(r"cd /workspace; echo raw >$(printf 'not\377utf8'); ln -s /nowhere dangling")
@@ -109,6 +111,22 @@ def test_idle_costs_no_request_and_a_small_change_three_small_ones(hosts: Hosts)
         box.save()
         assert [request.method for request in requests] == ["PUT", "PUT", "HEAD"]
         assert sum(len(request.body) for request in requests) < MIB
+
+
+def test_small_change_to_a_large_file_reads_little_of_it_even_after_a_recovery(hosts: Hosts) -> None:
+    def read() -> int:
+        return int(Path(f"/proc/{host.process.pid}/io").read_text().split()[1])
+
+    box = (host := hosts.first()).create(save_interval_seconds=3600)
+    box.out("head -c 50000000 /dev/urandom >/big")
+    for block in [1000, 7000]:
+        box.save()
+        box.out(f"dd if=/dev/urandom of=/big bs=4096 count=1 seek={block} conv=notrunc")
+        digest, before = box.out("md5sum /big"), read()
+        box.save()
+        assert read() - before < 2 * MIB
+        box = (host := hosts.replace(host)).adopt(box)
+        assert box.out("md5sum /big") == digest
 
 
 def test_what_is_in_the_store_already_is_not_uploaded_again(hosts: Hosts) -> None:
@@ -187,6 +205,20 @@ def test_paths_that_are_left_out_never_reach_the_store(hosts: Hosts) -> None:
     assert host.adopt(fork).out("cat /cache/deep/file /workspace/token").split() == secrets
 
 
+def test_rollback_keeps_out_what_its_snapshot_left_out_until_told_otherwise(hosts: Hosts) -> None:
+    box = (host := hosts.first()).create(leave_out=["/cache"])
+    box.out("echo mine >/cache")
+    box.pause("stopped")
+    snapshot = box.snapshot()
+    host.cli("set", box.id, "--save-all")
+    host.settle()
+    box.roll_back(snapshot)
+    assert box.info()["leave_out"] == ["/cache"]
+    host.cli("set", box.id, "--save-all")
+    box.save()
+    assert hosts.replace(host).adopt(box).read("/cache") == b"mine\n"
+
+
 @pytest.mark.parametrize("fault", ["errors", "slow"])
 def test_sandbox_works_while_the_store_fails_and_the_lag_is_reported(hosts: Hosts, fault: str) -> None:
     box = (host := hosts.first("--save-interval=500ms")).create()
@@ -222,6 +254,7 @@ def test_max_lag_holds_a_writer_until_the_store_catches_up(hosts: Hosts) -> None
         box.snapshot(memory=False)
         box.pause()
         box.resume()
+        host.restart()
         time.sleep(0.5)
         assert count.read_text() == held_at and box.info()["held"]
     until(lambda: count.read_text() != held_at)
@@ -239,6 +272,7 @@ def test_newer_local_disk_is_kept_through_a_failing_store_and_restarts(hosts: Ho
         box.out("echo newest >/file")
         box.pause("stopped")
         host.reboot()
+        until(lambda: host.store()["greatest_lag_seconds"] > 0)
         assert host.store()["standing"] == "unknown" and box.info()["save_lag_seconds"] > 0
     saved_by_itself(box)
     assert box.read("/file") == b"newest\n" and box.info()["recovery"] is None
@@ -283,7 +317,13 @@ def test_ephemeral_sandbox_is_not_saved(hosts: Hosts) -> None:
 def test_without_a_store_the_server_says_what_a_lost_host_costs(server: Server, box: Box) -> None:
     assert "if this host is lost, its sandboxes are lost" in server.cli("status").stdout.decode()
     assert (box.info()["saved_at"], box.info()["save_lag_seconds"]) == (None, None)
-    for command in [["save", box.id], ["history", box.id], ["pause", box.id, "--to=archived"], ["gc"], ["recover"]]:
+    for command in [
+        ["save", box.id],
+        ["history", box.id],
+        ["pause", box.id, "--to=archived"],
+        ["gc"],
+        ["recover"],
+    ]:
         assert b"no store" in server.cli(*command, check=False).stderr
     assert b"needs a store" in server.cli("create", "--max-lag=5s", check=False).stderr
     assert b"no store" in box.run("hibernal save").stderr and box.state()[0] == "running"

@@ -190,3 +190,10 @@ def test_bad_archive_is_refused_and_writes_nothing_outside(
     server.cli("template", "import", "bad", str(tmp_path / "escape.tar"), check=False)
     server.cli("template", "rm", "bad", check=False)
     assert list(canary.iterdir()) == []
+
+
+def test_every_copy_of_a_file_takes_quota(server: Server) -> None:
+    box = server.create(disk_bytes=64 * MIB)
+    box.out("head -c 20M /dev/urandom >a; cp a b; cmp a b")
+    assert b"failed to clone" in box.run("cp --reflink=always a c").stderr
+    assert b"quota" in box.run("cp a c && cp a d && cp a e").stderr

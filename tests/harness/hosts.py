@@ -15,7 +15,7 @@ SURVEY = Path(__file__).with_name("survey.py").read_text()
 
 class Host(Server):
     def __init__(self, directory: Path, backend: Mock | Minio, *flags: str) -> None:
-        super().__init__(directory, "--spares=0", "--pool-max=2GiB", *flags)
+        super().__init__(directory, "--spares=0", *flags)
         self.gateway = Gateway(backend)
         self.variables = credentials(self.gateway.server_port)
 
@@ -41,6 +41,9 @@ class Host(Server):
 
 
 class Hosts:
+    #: A small pool is quicker to make.
+    flags: tuple[str, ...] = ("--pool-max=2GiB",)
+
     def __init__(self, scratch: Path, backend: Mock | Minio, root: Path) -> None:
         self.scratch, self.backend, self.root = scratch, backend, root
         self.bucket = Bucket(backend)
@@ -48,7 +51,8 @@ class Hosts:
 
     def empty(self, *flags: str, store: str = "", **variables: str) -> Host:
         directory = Path(tempfile.mkdtemp(dir=self.scratch))
-        self.all.append(host := Host(directory, self.backend, f"--store={store or self.bucket.url}", *flags))
+        host = Host(directory, self.backend, f"--store={store or self.bucket.url}", *self.flags, *flags)
+        self.all.append(host)
         host.variables |= variables
         host.start()
         return host

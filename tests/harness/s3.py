@@ -9,7 +9,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -178,6 +178,15 @@ class Bucket:
     def delete(self, key: str) -> None:
         self._call("DELETE", key)
 
+    def corrupt(self, key: str) -> None:
+        """Flips one bit in the middle."""
+        data = bytearray(self.read(key))
+        data[len(data) // 2] ^= 1
+        self.write(key, bytes(data))
+
+    def truncate(self, key: str) -> None:
+        self.write(key, self.read(key)[:100])
+
 
 class Gateway(ThreadingHTTPServer):
     """One server's way to the store."""
@@ -187,7 +196,7 @@ class Gateway(ThreadingHTTPServer):
     def __init__(self, backend: Mock | Minio) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.backend = backend
-        self.requests: list[Request] = []
+        self.requests: MutableSequence[Request] = []
         #: It may wait, change the request, or return a status to answer with.
         self.hook: Callable[[Request], int | None] = lambda _: None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -237,7 +246,9 @@ class Handler(BaseHTTPRequestHandler):
             raise ConnectionError
         self.server.requests.append(request)
         refusal = self.server.hook(request)
-        status, headers, body = (refusal, {"ETag": "0"}, b"") if refusal else self.server.backend.answer(request)
+        status, headers, body = (
+            (refusal, {"ETag": "0"}, b"") if refusal else self.server.backend.answer(request)
+        )
         self.send_response_only(status)
         for name, value in ({"Content-Length": str(len(body))} | headers).items():
             self.send_header(name, value)

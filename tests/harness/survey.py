@@ -1,4 +1,4 @@
-"""Runs in a sandbox, and prints all that can be seen of the files in the directories given, or else in all."""
+"""Runs in a sandbox, and prints all that can be seen of the files in the directories given, or in all."""
 
 import json
 import os
@@ -30,7 +30,9 @@ while pending:
     found[name] = [oct(facts.st_mode), facts.st_uid, facts.st_gid, facts.st_mtime_ns]
     found[name].append({key: os.getxattr(path, key, follow_symlinks=False).hex() for key in xattrs})
     if stat.S_ISDIR(facts.st_mode):
-        pending += sorted({os.path.join(path, inside) for inside in os.listdir(path)} - {b"/dev", b"/proc", b"/sys"})
+        pending += sorted(
+            {os.path.join(path, inside) for inside in os.listdir(path)} - {b"/dev", b"/proc", b"/sys"}
+        )
     elif stat.S_ISLNK(facts.st_mode):
         found[name].append(repr(os.readlink(path)))
     elif stat.S_ISREG(facts.st_mode):

@@ -1,8 +1,14 @@
-# The tests on a stock kernel with cgroup v2, in an emulated VM. TESTS replaces tests/lab/selection.txt.
+# The tests that need more than `make test` installs. For either half alone, TESTS replaces its selection.
 
-.PHONY: test-lab install-lab
+.PHONY: test-lab test-minio test-vm install-lab
 
-test-lab: build $(BASE) $(VENV)/installed target/lab/kernel/initramfs
+test-lab: test-minio test-vm
+
+test-minio: build $(BASE) $(VENV)/installed target/busybox $(TOOLS)
+	$(ISOLATED) $(VENV)/bin/pytest --minio $(or $(TESTS),@tests/lab/minio.txt)
+
+# On a stock kernel with cgroup v2, in an emulated VM.
+test-vm: build $(BASE) $(VENV)/installed target/lab/kernel/initramfs
 	$(ISOLATED) tests/lab/run.sh $(TESTS)
 
 install-lab: install-test

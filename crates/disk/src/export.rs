@@ -3,22 +3,29 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rustix::fs::{FileType, OFlags, Stat};
 use rustix::io::Errno;
-use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
+use crate::sparse::Sparse;
 use crate::view::{kind, names, open};
 use crate::{Owners, Pool, Tree, carry_xattr};
 
 /// The most that Linux allows for an attribute, and for the list of them.
 const XATTR_BYTES: usize = 64 << 10;
+/// Paths are held in memory and in the list of checksums, and a sandbox can make long ones for little quota.
+const MAX_PATH_BYTES: usize = 256 << 20;
+/// Holes take no room, but their zeros count in a checksum.
+const MAX_HOLE_BYTES: u64 = 64 << 30;
 
 #[derive(Debug)]
 pub struct Export {
@@ -34,13 +41,16 @@ struct Packer<'a, W: Write> {
     sums: BufWriter<File>,
     /// The first name of each file that has several.
     linked: HashMap<u64, PathBuf>,
+    path_bytes: usize,
+    hole_bytes: u64,
 }
 
 impl Pool {
     /// The inner error is a path that is not there, or is reached through a link.
     pub fn begin_export(&self, tree: Tree, paths: &BTreeSet<PathBuf>) -> Result<Result<Export, PathBuf>> {
         let root = self.view(tree)?.merged;
-        for path in paths {
+        let mut paths: Vec<_> = paths.iter().map(|path| path.components().collect::<PathBuf>()).collect();
+        for path in &paths {
             match open(&root, path, OFlags::PATH | OFlags::NOFOLLOW) {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => {
                     return Ok(Err(path.clone()));
@@ -48,7 +58,6 @@ impl Pool {
                 result => drop(result?),
             }
         }
-        let mut paths: Vec<_> = paths.iter().map(|path| path.components().collect::<PathBuf>()).collect();
         paths.dedup_by(|later, earlier| later.starts_with(earlier));
         Ok(Ok(Export { root, paths }))
     }
@@ -66,7 +75,7 @@ impl Export {
     ) -> Result<()> {
         let spool = BufWriter::new(tempfile::tempfile_in("/var/tmp")?);
         let mut packer =
-            Packer { root: &self.root, owners, tar: Builder::new(to), sums: spool, linked: HashMap::new() };
+            Packer { root: &self.root, owners, tar: Builder::new(to), sums: spool, linked: HashMap::new(), path_bytes: 0, hole_bytes: 0 };
         packer.tar.append_data(&mut own_header(manifest.1.len() as u64), manifest.0, manifest.1)?;
         // The directories above a chosen one come too, so that they keep their owners.
         let above: BTreeSet<_> = self.paths.iter().flat_map(|path| path.ancestors().skip(1)).collect();
@@ -112,6 +121,12 @@ impl<W: Write> Packer<'_, W> {
                 self.tar.append_data(&mut header, name.join(""), io::empty())?;
                 let mut inside = names(&directory)?;
                 inside.sort_unstable();
+                self.path_bytes += inside.iter().map(|name| path.as_os_str().len() + name.len()).sum::<usize>();
+                ensure!(
+                    self.path_bytes <= MAX_PATH_BYTES,
+                    "an export's paths come to at most {} MiB; choose fewer directories",
+                    MAX_PATH_BYTES >> 20
+                );
                 return Ok(inside.into_iter().map(|name| path.join(name)).collect());
             }
             FileType::RegularFile => self.add_file(path, &name, &facts, header)?,
@@ -150,9 +165,14 @@ impl<W: Write> Packer<'_, W> {
         }
         let file = open(self.root, path, OFlags::RDONLY)?;
         self.add_xattrs(&file)?;
-        header.set_size(facts.st_size as u64);
-        let mut hashing = Hashing(File::from(file), Sha256::new());
-        self.tar.append_data(&mut header, name, &mut hashing)?;
+        let mut content = Sparse::new(file.into(), facts.st_size as u64, &mut header)?;
+        self.hole_bytes += content.holes();
+        ensure!(
+            self.hole_bytes <= MAX_HOLE_BYTES,
+            "an export's sparse files have at most {} GiB of holes; leave this one out",
+            MAX_HOLE_BYTES >> 30
+        );
+        self.tar.append_data(&mut header, name, &mut content)?;
         let plain = name.as_os_str().as_bytes();
         let escape = |byte: &u8| match byte {
             b'\\' => b"\\\\".to_vec(),
@@ -162,7 +182,7 @@ impl<W: Write> Packer<'_, W> {
         };
         let escaped: Vec<_> = plain.iter().flat_map(escape).collect();
         let flag = if escaped == plain { "" } else { "\\" };
-        write!(self.sums, "{flag}{}  ", hex::encode(hashing.1.finalize()))?;
+        write!(self.sums, "{flag}{}  ", content.checksum())?;
         Ok(self.sums.write_all(&[&escaped[..], b"\n"].concat())?)
     }
 
@@ -170,24 +190,21 @@ impl<W: Write> Packer<'_, W> {
         let mut list = Vec::with_capacity(XATTR_BYTES);
         rustix::fs::flistxattr(file, rustix::buffer::spare_capacity(&mut list))?;
         let mut records = Vec::new();
-        for name in list
-            .split(|byte| *byte == 0)
-            .filter_map(|name| str::from_utf8(name).ok())
-            .filter(|name| !name.is_empty())
-        {
+        for name in list.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
             let mut value = Vec::with_capacity(XATTR_BYTES);
             rustix::fs::fgetxattr(file, name, rustix::buffer::spare_capacity(&mut value))?;
-            let carried = carry_xattr(name.as_bytes(), &value, |id| self.owners.inside(id));
-            records.extend(carried.map(|value| (format!("SCHILY.xattr.{name}"), value)));
+            let Some(value) = carry_xattr(name, &value, |id| self.owners.inside(id)) else { continue };
+            records.push(match str::from_utf8(name) {
+                Ok(name) if !name.contains(['=', '\n']) && !value.contains(&b'\n') => {
+                    (format!("SCHILY.xattr.{name}"), value)
+                }
+                // Some readers take any newline for the end of a record.
+                _ => (
+                    format!("LIBARCHIVE.xattr.{}", percent_encode(name, NON_ALPHANUMERIC)),
+                    BASE64_STANDARD_NO_PAD.encode(value).into(),
+                ),
+            });
         }
         Ok(self.tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), &value[..])))?)
-    }
-}
-
-struct Hashing(File, Sha256);
-
-impl Read for Hashing {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|count| self.1.update(&buffer[..*count]))
     }
 }

@@ -132,13 +132,14 @@ impl Files {
 
     /// The directory that holds `path`, and its name there, if it exists and is reached through no link.
     pub fn locate<'a>(&self, path: &'a Path) -> io::Result<Option<(u64, &'a OsStr)>> {
-        let open = |path, flags| {
+        let open = |path: &Path, flags| {
             let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
             let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
             rustix::fs::openat2(&self.directory, path, flags, Mode::empty(), confined)
         };
         let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(None) };
-        match open(path, OFlags::NOFOLLOW).and_then(|_| open(parent, OFlags::DIRECTORY)) {
+        // A trailing slash would ask for a directory.
+        match open(&parent.join(name), OFlags::NOFOLLOW).and_then(|_| open(parent, OFlags::DIRECTORY)) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => Ok(None),
             parent => Ok(Some((rustix::fs::fstat(parent?)?.st_ino, name))),
         }
@@ -151,7 +152,10 @@ impl Files {
     /// See [`Numbering`]. Only a disk or snapshot can change later, so only those need it.
     pub fn renumber(&self, numbers: &[u64]) -> io::Result<()> {
         match self.kind {
-            Kind::Disk | Kind::Snapshot => Numbering::write(&self.path, numbers),
+            Kind::Disk | Kind::Snapshot => {
+                rustix::fs::syncfs(&self.directory)?;
+                Numbering::write(&self.path, self.version()?, numbers)
+            }
             Kind::Template | Kind::Image => Ok(()),
         }
     }

@@ -21,6 +21,7 @@ mod image;
 mod inode;
 mod numbering;
 mod owners;
+mod sparse;
 mod view;
 
 use std::fs::{self, File};

@@ -1,7 +1,8 @@
 //! Numbers for files that stay the same when a disk moves to another pool.
 //!
-//! A file's number is that of its inode, unless the disk was filled from elsewhere. Then it has a table, which its
-//! copies inherit: a word that is added to the inodes made later, and a word for each inode from the top directory on.
+//! A file's number is that of its inode, unless the disk was filled from elsewhere. Then it has a table of words,
+//! which its copies inherit: the disk's version once it was filled, what is added to the inodes made later, and a
+//! number for each inode from the top directory on.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,9 +11,11 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::Version;
 use crate::btrfs::array;
 
 const FILE: &str = "numbers";
+const HEAD: u64 = 2;
 const PAGE: u64 = 4096;
 
 #[derive(Debug)]
@@ -32,22 +35,27 @@ impl Numbering {
     }
 
     /// Zero stands for an inode that has no number from elsewhere.
-    pub(crate) fn write(subvolume: &Path, numbers: &[u64]) -> io::Result<()> {
+    pub(crate) fn write(subvolume: &Path, filled_in: Version, numbers: &[u64]) -> io::Result<()> {
         let mut table = BufWriter::new(File::create_new(subvolume.join(FILE))?);
-        numbers
-            .iter()
-            .max()
-            .into_iter()
-            .chain(numbers)
-            .try_for_each(|word| table.write_all(&word.to_le_bytes()))?;
+        let head: [_; HEAD as usize] = [filled_in, numbers.iter().copied().max().unwrap_or_default()];
+        head.iter().chain(numbers).try_for_each(|word| table.write_all(&word.to_le_bytes()))?;
         table.flush()
     }
 
     pub fn of(&mut self, inode: u64) -> io::Result<u64> {
-        match self.word(inode.wrapping_sub(self.top).saturating_add(1))? {
-            0 => Ok(inode + self.word(0)?),
+        match self.given(inode)? {
+            0 => Ok(inode + self.word(1)?),
             number => Ok(number),
         }
+    }
+
+    /// For a file that came from elsewhere. Its data that is no newer than this is still what came.
+    pub fn filled_in(&mut self, inode: u64) -> io::Result<Option<Version>> {
+        (self.given(inode)? != 0).then(|| self.word(0)).transpose()
+    }
+
+    fn given(&mut self, inode: u64) -> io::Result<u64> {
+        self.word(inode.wrapping_sub(self.top).saturating_add(HEAD))
     }
 
     fn word(&mut self, index: u64) -> io::Result<u64> {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use crate::client::{Call, Client, lines};
 use crate::inspect::{command_line, with_memory};
-use crate::print::{self, Format, time};
+use crate::print::{Format, time};
 use crate::transfer::byte_bar;
 
 #[derive(Debug, Subcommand)]

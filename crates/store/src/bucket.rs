@@ -95,7 +95,11 @@ impl Bucket {
     /// False if the name is taken, which may be by this very request, retried.
     pub(crate) async fn create(&self, name: &str, data: Vec<u8>) -> Result<bool> {
         match self.0.put_opts(&name.into(), data.into(), PutMode::Create.into()).await {
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+            // S3 answers the same while another write to the name is under way, which may yet fail.
+            Err(object_store::Error::AlreadyExists { .. }) => {
+                let contested = || Error::Unavailable(format!("{name} is being written already"));
+                self.size(name).await?.map(|_| false).ok_or_else(contested)
+            }
             result => result.map(|_| true).map_err(unavailable),
         }
     }

@@ -12,7 +12,7 @@ use crate::blob::PackId;
 use crate::bucket::{Bucket, PARALLEL};
 use crate::compact::Moves;
 use crate::error::optional;
-use crate::{Address, Blob, Error, Generation, Progress, Result, Retention, Store, SubjectKind};
+use crate::{Address, Blob, Error, Generation, Progress, Result, Retention, SaveId, Store, SubjectKind};
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Collected {
@@ -62,12 +62,16 @@ impl Store {
         retention: &Retention,
         progress: &Progress,
     ) -> Result<Collected> {
-        let mut report = Collected::default();
+        let (mut report, mut outcome) = (Collected::default(), Ok(()));
         self.check_fence(generation).await?;
         for team in self.teams().await? {
-            self.collect_team(&team, generation, retention, progress, &mut report).await?;
+            match self.collect_team(&team, generation, retention, progress, &mut report).await {
+                // One team's damage is no danger to another's saves.
+                Err(damage @ Error::Damaged(_)) => outcome = outcome.and(Err(damage)),
+                result => result?,
+            }
         }
-        Ok(report)
+        outcome.map(|()| report)
     }
 
     async fn collect_team(
@@ -130,10 +134,14 @@ impl Store {
         now: Timestamp,
     ) -> Result<(Vec<Address>, Vec<String>)> {
         let (cut, mut kept, mut thinned) = (self.cut().await?, Vec::new(), Vec::new());
-        for (subject, saves) in self.commits_in(team).await? {
+        let (commits, doubtful) = (self.commits_in(team).await?, self.packs(team).doubtful.lock().clone());
+        for (subject, saves) in commits {
             let rules =
                 if subject.kind == SubjectKind::Sandbox { retention } else { &Retention::NEWEST_ONLY };
-            let staying = rules.thin(&cut.history(&subject, saves.clone()), now);
+            let history = cut.history(&subject, saves.clone());
+            let is_certain = |save: &SaveId| doubtful.get(&subject).is_none_or(|first| save < first);
+            let (certain, rest) = history.split_at(history.partition_point(is_certain));
+            let staying = [&rules.thin(certain, now), rest].concat();
             thinned.extend(
                 saves
                     .iter()

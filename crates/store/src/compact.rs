@@ -136,9 +136,17 @@ impl Store {
     }
 
     async fn write_moved(&self, team: &str, data: Vec<u8>, record: Record, moves: &mut Moves) -> Result<()> {
-        let pack = PackId::new();
-        self.bucket().create(&pack.object(team), data).await?;
-        self.bucket().create_record(&record_name(team, pack), &record).await?;
+        let (bucket, pack, hash) = (self.bucket(), PackId::new(), blake3::hash(&data));
+        let name = pack.object(team);
+        bucket.create(&name, data).await?;
+        if blake3::hash(&bucket.get(&name).await?) != hash {
+            return Err(Error::corrupt(name, "it does not read back as it was written"));
+        }
+        bucket.create_record(&record_name(team, pack), &record).await?;
+        // This server may have stood still meanwhile, while its successor collected the pack.
+        if bucket.size(&name).await?.is_none() {
+            return bucket.delete(vec![record_name(team, pack)]).await.and(Err(Error::missing(name)));
+        }
         moves.add(pack, record);
         Ok(())
     }

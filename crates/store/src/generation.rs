@@ -71,14 +71,15 @@ impl Store {
         if !bucket.create_record(&name, marker).await? && bucket.record::<Marker>(&name).await? != *marker {
             return Err(Error::Fenced);
         }
-        match bucket.create_record(&name, marker).await? {
-            true => Err(Error::Unavailable(
-                "it does not honour create-only writes (If-None-Match), without which two servers could overwrite \
-                 each other; use a store that does"
-                    .into(),
-            )),
-            false => Ok(()),
-        }
+        Ok(())
+    }
+
+    /// Writes one object twice.
+    pub async fn require_create_only(&self) -> Result<()> {
+        let probe = async || self.bucket().create(&format!("{DIRECTORY}/probe"), Vec::new()).await;
+        let refusal = "it does not honour create-only writes (If-None-Match), without which two servers could \
+                       overwrite each other; use a store that does";
+        if probe().await? && probe().await? { Err(Error::Unavailable(refusal.into())) } else { Ok(()) }
     }
 
     /// Decides, after a claim, which of the earlier owners' commits are history.

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::blob::{Blob, Hash, PackId};
+use crate::{SaveId, Subject};
 
 const REMEMBERED_BLOBS: usize = 1 << 18;
 
@@ -19,13 +20,18 @@ pub(crate) struct Packs {
     blobs: quick_cache::sync::Cache<Hash, Blob>,
     /// When each was uploaded or last found in use. No collector deletes it within the grace period after that.
     vouched: Mutex<HashMap<PackId, Timestamp>>,
+    /// When damage was last found. A collection reads no data, and so would vouch for a bad pack again.
+    distrusted: Mutex<Timestamp>,
     pins: Mutex<Vec<Weak<Pins>>>,
+    /// The first of each subject's commits since its last good one. Any of these may yet be taken back.
+    pub(crate) doubtful: Mutex<HashMap<Subject, SaveId>>,
 }
 
 impl Default for Packs {
     fn default() -> Self {
         let blobs = quick_cache::sync::Cache::new(REMEMBERED_BLOBS);
-        Self { blobs, vouched: Mutex::default(), pins: Mutex::default() }
+        let (vouched, distrusted, pins, doubtful) = Default::default();
+        Self { blobs, vouched, distrusted, pins, doubtful }
     }
 }
 
@@ -43,13 +49,17 @@ impl Packs {
         packs.for_each(|pack| _ = vouched.remove(pack));
     }
 
+    pub(crate) fn distrust(&self) {
+        *self.distrusted.lock() = Timestamp::now();
+    }
+
     pub(crate) fn forget_before(&self, time: Timestamp) {
         self.vouched.lock().retain(|_, at| *at >= time);
     }
 
     /// A blob with that hash in a pack that was vouched for recently, which is then pinned.
     pub(crate) fn reuse(&self, hash: &Hash, within: Duration, pins: &Pins) -> Option<Blob> {
-        let blob = self.blobs.get(hash)?;
+        let blob = self.blobs.get(hash).filter(|blob| blob.pack.made_at() > *self.distrusted.lock())?;
         let at = *self.vouched.lock().get(&blob.pack).filter(|at| **at + within > Timestamp::now())?;
         pins.lock().insert(blob.pack, at);
         Some(blob)

@@ -74,6 +74,12 @@ impl Reader {
         Error::corrupt(blob.pack.object(&self.team), how)
     }
 
+    /// From here on, a blob that has been moved is read from its new place, even while the old one exists.
+    pub(crate) async fn load_moves(&self) -> Result<()> {
+        *self.moves.lock().await = Arc::new(Moves::load(self.store.bucket(), &self.team).await?);
+        Ok(())
+    }
+
     /// In the order given.
     pub(crate) async fn fetch(&self, blobs: &[Blob]) -> Result<Vec<Fetched>> {
         if let Some(blob) = blobs.iter().find(|blob| !blob.is_plausible()) {

@@ -80,10 +80,11 @@ impl Node {
     pub(crate) fn is_well_formed(&self) -> bool {
         let fits = |(key, value): &Entry| match (&key.part, value) {
             (_, Value::Child(_)) => self.height > 0,
-            (Part::Attributes, Value::Attributes(_))
-            | (Part::Xattr(_), Value::Xattr(_))
-            | (Part::Name(_), Value::Name(_))
-            | (Part::Data(_), Value::Data { .. }) => self.height == 0,
+            _ if self.height > 0 => false,
+            (Part::Attributes, Value::Attributes(attributes)) => attributes.target.len() < 4096,
+            (Part::Xattr(name), Value::Xattr(value)) => name.len() < 256 && value.len() <= 64 << 10,
+            (Part::Name(name), Value::Name(_)) => name.len() < 256,
+            (Part::Data(_), Value::Data { .. }) => true,
             _ => false,
         };
         !self.entries.is_empty()

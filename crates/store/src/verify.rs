@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::OnceCell;
 
 use crate::blob::Place;
 use crate::window::blocking;
@@ -17,6 +18,7 @@ const BATCHES: usize = 8;
 #[derive(Debug)]
 pub struct Checker {
     reader: Reader,
+    has_moves: OnceCell<()>,
     /// For a node, all that is below it is intact too.
     intact: HashSet<Place>,
     progress: Arc<Progress>,
@@ -25,13 +27,14 @@ pub struct Checker {
 impl Store {
     /// `progress` counts the bytes that were read.
     pub fn checker(&self, team: &str, progress: Arc<Progress>) -> Checker {
-        Checker { reader: self.reader(team).without_cache(), intact: HashSet::new(), progress }
+        Checker { reader: self.reader(team).without_cache(), has_moves: OnceCell::new(), intact: HashSet::new(), progress }
     }
 }
 
 impl Checker {
     /// Fails with the first damage that it meets.
     pub async fn check(&mut self, commit: &Commit) -> Result<()> {
+        self.has_moves.get_or_try_init(|| self.reader.load_moves()).await?;
         let blobs = commit.blobs.values().filter(|blob| !self.intact.contains(&blob.place()));
         let places = read(self.reader.clone(), blobs.copied().collect(), self.progress.clone()).await?;
         self.intact.extend(places);

@@ -33,6 +33,8 @@ pub struct Writer {
     pub(crate) store: Store,
     pub(crate) dedup: Dedup,
     pub(crate) cancelled: CancellationToken,
+    /// A commit that was given up could still land, after its subject was purged. So only this ends one.
+    stopping: CancellationToken,
     team: String,
     reader: Reader,
     pack: (PackId, Vec<u8>),
@@ -44,13 +46,14 @@ pub struct Writer {
 }
 
 impl Store {
-    pub fn writer(&self, team: &str, cancelled: CancellationToken) -> Writer {
-        let packs = self.packs(team);
+    pub fn writer(&self, team: &str, stopping: &CancellationToken) -> Writer {
+        let (packs, cancelled) = (self.packs(team), stopping.child_token());
         Writer {
             store: self.clone(),
             dedup: Dedup { store: self.clone(), pins: packs.new_pins(), packs },
             uploads: Window::new(&self.0.uploads, &cancelled),
             cancelled,
+            stopping: stopping.clone(),
             team: team.into(),
             reader: self.reader(team),
             pack: (PackId::new(), PACK_MAGIC.into()),
@@ -61,7 +64,7 @@ impl Store {
 
     /// After damage was found, so that no new save takes a blob from a bad pack.
     pub fn distrust_packs(&self, team: &str) {
-        self.packs(team).forget_before(Timestamp::MAX);
+        self.packs(team).distrust();
     }
 }
 
@@ -127,8 +130,10 @@ impl Writer {
             Ok::<_, Error>(())
         })?;
         let (bucket, name) = (self.store.bucket(), address.to_string());
+        let doubtful = &self.dedup.packs.doubtful;
         let publish = async {
             self.confirm().await?;
+            doubtful.lock().entry(address.subject.clone()).or_insert(address.save);
             bucket.create_record(&name, commit).await?;
             self.store.check_fence(address.save.generation).await?;
             // This process may have stood still for any time before the write.
@@ -137,7 +142,7 @@ impl Writer {
                 Ok(()) => Ok(()),
             }
         };
-        unless(&self.cancelled, publish).await
+        unless(&self.stopping, publish).await.map(|()| _ = doubtful.lock().remove(&address.subject))
     }
 
     /// Makes sure that no collector has taken, or is about to take, what the save refers to. That needs no request
@@ -160,7 +165,7 @@ impl Writer {
             self.dedup.pins.lock().extend(stale.into_iter().filter(|_| holds).map(|pack| (pack, now)));
         }
         if !holds {
-            self.store.distrust_packs(&self.team);
+            self.dedup.packs.forget_before(Timestamp::MAX);
             return Err(Error::Unavailable("a save took so long that part of it was collected".into()));
         }
         Ok(())

@@ -45,6 +45,10 @@ impl Sandbox {
         }
         let store = engine.saver.store()?;
         let mut commit = store.commit_at(&address).await?;
+        if before.memory.is_some() && !store::has_memory(&commit) {
+            let message = "the sandbox's memory image cannot be read; stop the sandbox to archive its files alone";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
         // It stays in the pool.
         commit.trees.remove(store::TEMPLATE);
         let mut checker = store.checker(&subject.team, Arc::default());
@@ -65,8 +69,7 @@ impl Sandbox {
                 return Err(wanted());
             }
             let (stand_in, image) = (engine.reserve().await?, engine.reserve().await?);
-            let memory = record.memory.clone().filter(|_| store::has_memory(&commit));
-            let memory = memory.map(|memory| MemoryImage { id: image.id, ..memory });
+            let memory = record.memory.clone().map(|memory| MemoryImage { id: image.id, ..memory });
             let changes = store::stand_ins(&address, &commit, stand_in.id, Some(image.id))?;
             let image = memory.is_some().then_some(image);
             let record = model::Sandbox { state: State::Archived, disk: stand_in.id, memory, ..record };

@@ -160,7 +160,7 @@ impl Turn {
     async fn become_copy_of(
         &self,
         seed: Seed,
-        record: model::Sandbox,
+        mut record: model::Sandbox,
         kind: EventKind,
         changes: Vec<Change>,
     ) -> Result<()> {
@@ -171,6 +171,7 @@ impl Turn {
             None => (None, None),
         };
         let old_disk = record.disk;
+        record.saving.leave_out.extend(seed.leave_out);
         let record = model::Sandbox {
             state: if memory.is_some() { State::Hibernated } else { State::Stopped },
             template: seed.template,

@@ -1,6 +1,7 @@
 //! What happens to this server's copy of a sandbox when another server has recovered it, or when this one does.
 
 use hibernal_catalog::Change;
+use hibernal_store::Address;
 use jiff::Timestamp;
 
 use super::turn::Turn;
@@ -9,23 +10,33 @@ use crate::model::{self, Depth, Event, EventKind, Reason, Recovery};
 use crate::store::Stored;
 use crate::{Error, ErrorKind, Result};
 
+const NOTHING_UNSAVED: &str = "it had no unsaved work";
+
 impl Sandbox {
     /// Stops this copy, and keeps what the store never got of it.
     pub(crate) async fn give_way(&self) -> Result<()> {
         self.cell.cancel_dump_and_download();
-        self.turn().await.give_way().await
+        self.turn().await.give_way(true).await
     }
 
     /// Makes `recovered` the sandbox, in place of whatever this server had of it.
     pub(crate) async fn replace_with(
         &self,
         mut recovered: model::Sandbox,
+        head: &Address,
         event: Event,
         changes: Vec<Change>,
     ) -> Result<()> {
         self.cell.cancel_dump_and_download();
         let turn = self.turn().await;
-        turn.give_way().await?;
+        // This copy's last save may have gone to another store, or to the original of which this store is a copy.
+        let is_covered = match self.engine.stored(turn.record().disk).await? {
+            Some(Stored { address, .. }) => {
+                address.save <= head.save && self.engine.saver.store()?.has(&address).await?
+            }
+            None => false,
+        };
+        turn.give_way(is_covered).await?;
         let old = turn.record();
         if let (Some(recovery), Some(outcome)) = (&mut recovered.recovery, outcome_of_giving_way(&old)) {
             let notes = recovery
@@ -68,21 +79,23 @@ impl Turn {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    /// The processes end first, since two copies must not run however the snapshot fares.
-    async fn give_way(&self) -> Result<()> {
+    /// The processes end first, since two copies must not run however the snapshot fares. `is_covered` tells
+    /// whether the store has this copy's last save.
+    async fn give_way(&self, is_covered: bool) -> Result<()> {
         let record = self.record();
-        if !record.state.is_present() || outcome_of_giving_way(&record).is_some() {
+        let is_done = outcome_of_giving_way(&record).is_some_and(|outcome| is_covered || outcome != NOTHING_UNSAVED);
+        if !record.state.is_present() || is_done {
             return Ok(());
         }
         let is_saved = self.held_still(async {
-            let is_saved = self.is_all_saved().await;
+            let is_saved = self.is_all_saved(is_covered).await;
             if record.state.has_processes() {
                 self.sleep(Depth::Stopped, Reason::Superseded).await?;
             }
             is_saved
         });
         let outcome = match is_saved.await? {
-            true => "it had no unsaved work".into(),
+            true => NOTHING_UNSAVED.into(),
             false => {
                 let name = format!("unsaved-{}-{}", record.id, Timestamp::now().as_millisecond());
                 let new = NewSnapshot { name: Some(name.clone()), memory: true, ..NewSnapshot::default() };
@@ -97,10 +110,10 @@ impl Turn {
         self.announce(model::Sandbox { recovery, ..self.draft()? }, event).await
     }
 
-    async fn is_all_saved(&self) -> Result<bool> {
+    async fn is_all_saved(&self, is_covered: bool) -> Result<bool> {
         let record = self.record();
         let is_whole =
-            |base: &Stored| base.address.subject.id == record.id.as_str() && base.saved.partial.is_empty();
+            |base: &Stored| is_covered && base.address.subject.id == record.id.as_str() && base.saved.partial.is_empty();
         let (disk, base) = (record.disk.0, self.engine.stored(record.disk).await?.filter(is_whole));
         let is_saved = move |pool: &hibernal_disk::Pool| match base {
             _ if !pool.holds(disk)? => Ok(true),

@@ -72,6 +72,9 @@ impl Sandbox {
             turn.announce(turn.awakened(None)?, Event::now(EventKind::Restored, Reason::Requested)).await?;
         }
         let (live, record) = (turn.go_live(instance, None), self.record());
+        if self.engine.watch_again(self).await {
+            live.gate.hold(|| true).await?;
+        }
         match record.state {
             State::Frozen => live.gate.freeze().await?,
             _ => live.gate.thaw().await.map_err(Error::from).and(turn.connect(&live).await.map(drop))?,

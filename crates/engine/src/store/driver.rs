@@ -34,9 +34,6 @@ impl Engine {
         if self.saver.store.is_none() {
             return;
         }
-        for sandbox in self.watched().keys() {
-            self.saver.ledger(sandbox).forget_when_clean();
-        }
         self.tasks.spawn(super::standing::run(self.clone()));
         self.tasks.spawn(run(self.clone()));
         self.tasks.spawn(upkeep::run(self.clone()));
@@ -45,6 +42,26 @@ impl Engine {
             tokio::time::timeout(PATIENCE_AT_START, standing.wait_for(|now| *now != Standing::Unknown(None)))
                 .await,
         );
+    }
+
+    /// Starts to watch a sandbox that has outlived an earlier server, and returns whether it has to be held.
+    pub(crate) async fn watch_again(&self, sandbox: &Sandbox) -> bool {
+        let record = sandbox.record();
+        let Some(subject) = of_sandbox(&record).filter(|_| self.saver.store.is_some()) else { return false };
+        let ledger = self.saver.ledger(&subject);
+        ledger.forget_when_clean();
+        self.look_at(&subject, sandbox).await;
+        self.max_lag(&record).is_some_and(|most| ledger.lag() >= most)
+    }
+
+    /// Finds the lag of those that an earlier server left unsaved and asleep.
+    async fn look_at_backlog(self: &Arc<Self>) {
+        let marked: Vec<_> = self.saver.ledgers.lock().keys().cloned().collect();
+        for subject in marked.iter().filter(|subject| subject.kind == SubjectKind::Sandbox) {
+            if let Ok(sandbox) = self.sandbox_of_any_team(&subject.id).await {
+                self.look_at(subject, &sandbox).await;
+            }
+        }
     }
 
     /// Saves what is unsaved before the server stops, unless that fails or takes long.
@@ -209,5 +226,5 @@ async fn run(engine: Arc<Engine>) {
             drop(tokio::time::timeout(pause.saturating_sub(COURTESY), engine.saver.changed.notified()).await);
         }
     };
-    engine.stopping.run_until_cancelled(rounds).await;
+    engine.stopping.run_until_cancelled(futures_util::future::join(rounds, engine.look_at_backlog())).await;
 }

@@ -98,15 +98,11 @@ impl Ledger {
     /// Asks the pool whether anything has been written. Blocks.
     pub(super) fn poll(&self, pool: &Pool) {
         let (mut state, now) = (self.state.lock(), Timestamp::now());
-        match state
-            .saved
-            .filter(|_| !state.is_dirty)
-            .map(|(disk, version)| (disk, version.map(|at| pool.has_changed(disk.0, at))))
-        {
-            None => {}
-            // The disk is archived, or has just been replaced.
-            Some((_, Some(Ok(false) | Err(_)))) => state.clean_at = Some(now),
-            Some(_) => state.is_dirty = true,
+        let Some((disk, version)) = state.saved.filter(|_| !state.is_dirty) else { return };
+        // A disk that is archived, or has just been replaced, is not in the pool. Any other failure is a pass's to report.
+        match version.map(|version| pool.has_changed(disk.0, version).or_else(|_| pool.holds(disk.0))) {
+            Some(Ok(false)) => state.clean_at = Some(now),
+            _ => state.is_dirty = true,
         }
     }
 

@@ -6,6 +6,7 @@
 mod definition;
 mod driver;
 mod fetch;
+mod horizon;
 mod ledger;
 mod pass;
 mod recover;
@@ -46,6 +47,7 @@ pub(crate) struct Saver {
     standing: watch::Sender<Standing>,
     /// Locked while the standing is being changed.
     membership: tokio::sync::Mutex<Option<Membership>>,
+    recovering: tokio::sync::Mutex<()>,
     /// For subjects that are unsaved or have processes.
     ledgers: Mutex<HashMap<Subject, Arc<Ledger>>>,
     changed: Notify,
@@ -88,6 +90,7 @@ impl Saver {
             keeps_marks: store.is_some() || membership.is_some(),
             standing: watch::Sender::new(Standing::before_asking(membership.as_ref(), settings)),
             membership: membership.into(),
+            recovering: Default::default(),
             store,
             ledgers: Mutex::default(),
             changed: Notify::new(),

@@ -77,6 +77,25 @@ impl Engine {
         self.commit_about([subject.clone()], changes).await
     }
 
+    /// A snapshot of an archived sandbox is only a reference to a save of that, until it has been saved itself.
+    pub(super) async fn save_stand_ins(self: &Arc<Self>, of: impl Fn(&Subject) -> bool) -> Result<()> {
+        let mut unsaved: Vec<_> = self.saver.ledgers.lock().keys().cloned().collect();
+        unsaved.retain(|subject| subject.kind == SubjectKind::Snapshot);
+        for subject in unsaved {
+            if let Some(snapshot) = self.catalog.snapshot(&subject.team.as_str().into(), &subject.id).await?
+                && let Some(Stored { address, .. }) = self.stored(snapshot.disk).await?
+                && address.subject != subject
+                && of(&address.subject)
+                && !self.holds(snapshot.disk).await?
+                && let Err(error) = self.pass(&subject, Care::Usual).await
+                && error.kind != ErrorKind::Damaged
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
     /// It is boxed since a sandbox's pass may need its team's.
     pub(super) fn pass<'a>(
         self: &'a Arc<Self>,
@@ -88,7 +107,7 @@ impl Engine {
             let mut last = ledger.last.lock().await;
             let generation = self.saver.standing.borrow().generation()?;
             last.take_if(|(address, _)| address.save.generation != generation);
-            let writer = store.writer(&subject.team, self.stopping.child_token());
+            let writer = store.writer(&subject.team, &self.stopping);
             let (trees, shown) = Default::default();
             let pass = Pass {
                 engine: self,
@@ -162,6 +181,9 @@ impl Pass<'_> {
     }
 
     async fn forget_before(&self, kept: Option<SaveId>) -> Result<()> {
+        if self.subject.kind == SubjectKind::Sandbox {
+            self.engine.save_stand_ins(|source| source == self.subject).await?;
+        }
         let forget =
             self.store.forget(self.generation, self.subject, |save| kept.is_none_or(|kept| *save < kept));
         self.engine.heed(unless(&self.engine.stopping, forget).await).await
@@ -170,11 +192,19 @@ impl Pass<'_> {
     async fn save_team(&mut self) -> Result<()> {
         let (catalog, team) = (&self.engine.catalog, TeamId::from(self.subject.team.as_str()));
         let keys = catalog.keys().await?.into_iter().filter(|key| key.team == team).collect();
+        if self.last.is_none() {
+            self.engine.require_no_later_self(self.subject).await?;
+        }
         let mut definition = TeamSave { keys, templates: Vec::new(), retired_templates: Vec::new() };
         for (template, is_named) in catalog.all_templates(&team).await? {
             let saved = match self.base(template.id).await? {
                 Some(base) => base.saved,
-                None => self.read_whole(template.id).await?,
+                None if self.engine.holds(template.id).await? => self.read_whole(template.id).await?,
+                // It was never fetched from an earlier store, and must not keep the others from being saved.
+                None => {
+                    tracing::warn!("cannot save template {}: {}", template.name, nowhere(template.id));
+                    continue;
+                }
             };
             self.show(&template.id.to_string(), template.id, saved);
             if is_named { &mut definition.templates } else { &mut definition.retired_templates }
@@ -206,13 +236,19 @@ impl Pass<'_> {
         let (engine, before) = (self.engine, sandbox.record());
         engine.look_at(self.subject, sandbox).await;
         self.begin_reading(before.disk);
+        let is_recent = |stored: Stored| stored.address.subject == *self.subject && stored.address.save.generation == self.generation;
+        if self.last.is_none()
+            && before.created_at < engine.started_at
+            && !engine.stored(before.disk).await?.is_some_and(is_recent)
+        {
+            engine.require_no_later_self(self.subject).await?;
+        }
         let template = self.add_template(before.template).await?;
         let base = self.base(before.disk).await?;
         // What is left out may have changed, while the disk has not.
-        let left_out_before =
-            self.last.as_ref().map(|(_, commit)| &commit.definition["sandbox"]["saving"]["leave_out"]);
-        let is_same_scope = |base: &Stored| match left_out_before {
-            Some(paths) => serde_json::to_value(&before.saving.leave_out).is_ok_and(|now| now == *paths),
+        let is_same_scope = |base: &Stored| match self.last.as_ref().filter(|last| last.0 == base.address) {
+            Some((_, commit)) => serde_json::to_value(&before.saving.leave_out)
+                .is_ok_and(|now| now == commit.definition["sandbox"]["saving"]["leave_out"]),
             None => before.saving.leave_out.is_empty() && base.saved.partial.is_empty(),
         };
         let known = base
@@ -344,6 +380,7 @@ impl Pass<'_> {
             None => {
                 let address =
                     Address { subject: self.subject.clone(), save: SaveId::new(self.generation, at) };
+                self.engine.reach_horizon(address.save).await?;
                 self.engine.heed(self.writer.commit(&address, &commit).await).await?;
                 crash::point("save.committed");
                 address

@@ -75,16 +75,22 @@ impl Engine {
     }
 
     async fn take_over(self: &Arc<Self>, options: &Recover, report: &mut Recovered) -> Result<()> {
-        let (store, owned) = (
-            self.saver.store()?,
-            self.saver.generation().await.is_ok() && self.check_standing().await.is_ok(),
-        );
-        let (mut place, _in_use) = (self.saver.membership.lock().await, self.template_use.read().await);
+        let store = self.saver.store()?;
+        self.saver.await_standing().await;
+        let (_alone, _in_use) = (self.saver.recovering.lock().await, self.template_use.read().await);
+        let place = self.saver.membership.lock().await;
+        // Sandboxes are replaced only if this server is known not to be the owner, and never on a doubt.
+        let owned = match self.check_standing().await {
+            Err(error) if error.kind == ErrorKind::Conflict => false,
+            result => result.map(|()| true)?,
+        };
         let (generation, marker) = self.owner_of_store().await?;
         self.use_master_key(options, &marker).await?;
         report.has_master_key = marker.master_key == self.keys.fingerprint();
-        if !owned {
-            let generation = self.claim_store(&mut place, Some((generation, marker)), true).await?;
+        // An owner's saves need it meanwhile.
+        let mut place = Some(place).filter(|_| !owned);
+        if let Some(place) = &mut place {
+            let generation = self.claim_store(place, Some((generation, marker)), true).await?;
             crash::point("recover.claimed");
             unless(&self.stopping, store.cut_off(generation)).await?;
         }
@@ -98,8 +104,8 @@ impl Engine {
             }
             crash::point("recover.adopted");
         }
-        if !owned {
-            self.complete_recovery(&mut place).await?;
+        if let Some(place) = &mut place {
+            self.complete_recovery(place).await?;
         }
         self.schedule.notice(Some(Timestamp::now()));
         self.janitor.look_for_unused_templates();
@@ -280,7 +286,7 @@ impl Engine {
         let event = Event::now(EventKind::Recovered, Reason::HostLost)
             .about(format_args!("from save {}", address.save));
         match here {
-            Some(sandbox) => sandbox.replace_with(record, event, changes).await?,
+            Some(sandbox) => sandbox.replace_with(record, address, event, changes).await?,
             None => {
                 let added =
                     [Change::AddSandbox(record.into()), Change::AddEvent { sandbox: id.clone(), event }];

@@ -3,6 +3,7 @@
 //! It claims a new generation at every start. So of two servers with copies of one data directory, or of a server and
 //! an older backup of itself, only one can go on.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -41,6 +42,8 @@ pub(super) struct Membership {
     fenced_at: Option<Timestamp>,
     /// Set while a recovery has not yet taken everything over.
     is_recovering: bool,
+    /// For each generation since the last recovery that has saved anything, a time that none of its saves is after.
+    pub(super) horizons: BTreeMap<Generation, Timestamp>,
 }
 
 impl Standing {
@@ -73,10 +76,14 @@ impl Standing {
 
 impl Saver {
     /// Waits for the store's first answer.
-    pub(crate) async fn generation(&self) -> Result<Generation> {
-        self.store()?;
+    pub(super) async fn await_standing(&self) {
         let mut standing = self.standing.subscribe();
         drop(tokio::time::timeout(PATIENCE, standing.wait_for(|now| *now != Standing::Unknown(None))).await);
+    }
+
+    pub(crate) async fn generation(&self) -> Result<Generation> {
+        self.store()?;
+        self.await_standing().await;
         self.standing.borrow().generation()
     }
 
@@ -137,6 +144,14 @@ impl Engine {
         let (url, token) =
             (self.settings.store.url.clone().unwrap_or_default(), CommandId::random().to_string());
         let generation = found.as_ref().map_or(1, |(newest, _)| newest + 1);
+        let is_same = |known: &&Membership| !is_recovering && (found.is_some() || known.url == url);
+        let horizons = place.as_ref().filter(is_same).map(|known| known.horizons.clone()).unwrap_or_default();
+        if found.is_none() && !horizons.is_empty() {
+            let message = "the store is empty, though this server has saved to it; check that it is mounted and \
+                           reached as before, or name another prefix to start afresh";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        unless(&self.stopping, self.saver.store()?.require_create_only()).await?;
         // It may be a new store, or a copy of the old one that lacks the latest saves.
         if is_recovering
             || place
@@ -160,6 +175,7 @@ impl Engine {
                 tokens,
                 fenced_at,
                 is_recovering,
+                horizons,
             },
         )
         .await?;

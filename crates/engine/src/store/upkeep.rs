@@ -45,6 +45,7 @@ impl Engine {
         self.finish(async move {
             let (store, upkeep) = (engine.saver.store()?, &engine.saver.upkeep);
             let (_alone, generation) = (upkeep.collecting.lock().await, engine.saver.generation().await?);
+            engine.save_stand_ins(|_| true).await?;
             upkeep.has_work.store(false, Ordering::Release);
             let collect = store.collect(generation, &engine.settings.store.retention, &progress);
             let mut result = engine.heed(unless(&engine.stopping, collect).await).await;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hibernal_store::{Address, Checker, SaveId, Subject, SubjectKind, unless};
 
 use super::Care;
-use crate::{Engine, Error, ErrorKind, Progress, Result};
+use crate::{Engine, ErrorKind, Progress, Result};
 
 #[derive(Debug, Default)]
 pub struct Verified {
@@ -73,12 +73,12 @@ impl Engine {
     async fn damage_in(&self, checker: &mut Checker, address: &Address) -> Result<Option<String>> {
         let store = self.saver.store()?;
         let check = async { checker.check(&store.commit_at(address).await?).await };
-        match unless(&self.stopping, check).await.map_err(Error::from) {
+        match unless(&self.stopping, check).await {
             // It may have been thinned meanwhile.
-            Err(error) if error.kind == ErrorKind::Damaged => {
-                Ok(store.has(address).await?.then_some(error.message))
+            Err(hibernal_store::Error::Damaged(damage)) => {
+                Ok(store.has(address).await?.then(|| damage.to_string()))
             }
-            result => result.map(|()| None),
+            result => Ok(result.map(|()| None)?),
         }
     }
 

@@ -7,6 +7,7 @@ pub mod export;
 mod helper;
 mod instance;
 mod launch;
+mod member;
 mod mounts;
 mod processes;
 mod restore;

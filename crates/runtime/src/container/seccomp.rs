@@ -3,6 +3,9 @@
 //! Every other call fails with ENOSYS, which libraries take as a cue to fall back. Left out on purpose are
 //! those that mount or enter namespaces, and the large attack surfaces: io_uring, BPF, perf, keyrings and
 //! userfaultfd. A call in another architecture's convention, such as 32-bit x86, kills its process.
+//!
+//! Files cannot be made to share blocks, by `copy_file_range` or a reflink. Such copies take no quota, yet a save
+//! reads each and a restore writes each, so a sandbox could grow past what any pool can take back.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +19,7 @@ use seccompiler::{
 const ALLOWED: &[c_long] = &[
     SYS_accept, SYS_accept4, SYS_adjtimex, SYS_bind, SYS_brk, SYS_capget, SYS_capset, SYS_chdir, SYS_chroot,
     SYS_clock_adjtime, SYS_clock_getres, SYS_clock_gettime, SYS_clock_nanosleep, SYS_clone, SYS_clone3,
-    SYS_close, SYS_close_range, SYS_connect, SYS_copy_file_range, SYS_dup, SYS_dup3, SYS_epoll_create1,
+    SYS_close, SYS_close_range, SYS_connect, SYS_dup, SYS_dup3, SYS_epoll_create1,
     SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2, SYS_execve, SYS_execveat, SYS_exit,
     SYS_exit_group, SYS_faccessat, SYS_faccessat2, SYS_fadvise64, SYS_fallocate, SYS_fchdir, SYS_fchmod,
     SYS_fchmodat, SYS_fchown, SYS_fchownat, SYS_fcntl, SYS_fdatasync, SYS_fgetxattr, SYS_flistxattr,
@@ -26,7 +29,7 @@ const ALLOWED: &[c_long] = &[
     SYS_getpid, SYS_getppid, SYS_getpriority, SYS_getrandom, SYS_getresgid, SYS_getresuid, SYS_getrlimit,
     SYS_getrusage, SYS_getsid, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_gettimeofday, SYS_getuid,
     SYS_getxattr, SYS_inotify_add_watch, SYS_inotify_init1, SYS_inotify_rm_watch, SYS_io_cancel,
-    SYS_io_destroy, SYS_io_getevents, SYS_io_setup, SYS_io_submit, SYS_ioctl, SYS_ioprio_get,
+    SYS_io_destroy, SYS_io_getevents, SYS_io_setup, SYS_io_submit, SYS_ioprio_get,
     SYS_ioprio_set, SYS_kill, SYS_landlock_add_rule, SYS_landlock_create_ruleset,
     SYS_landlock_restrict_self, SYS_lgetxattr, SYS_linkat, SYS_listen, SYS_listxattr, SYS_llistxattr,
     SYS_lremovexattr, SYS_lseek, SYS_lsetxattr, SYS_madvise, SYS_membarrier, SYS_memfd_create, SYS_mincore,
@@ -71,19 +74,18 @@ const ALLOWED_ON_THIS_ARCHITECTURE: &[c_long] = &[];
 /// Other families, such as vsock and the crypto API, reach past the network namespace.
 const SOCKET_FAMILIES: [c_int; 5] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET];
 
+/// FICLONE, FICLONERANGE and FIDEDUPERANGE.
+const REFLINKS: [u64; 3] = [0x4004_9409, 0x4020_940d, 0xc018_9436];
+
 fn compile() -> Result<BpfProgram> {
-    let family = |family: c_int| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            0,
-            SeccompCmpArgLen::Dword,
-            SeccompCmpOp::Eq,
-            family as u64,
-        )?])
-    };
+    let argument = |index, test, value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value);
+    let family = |family| SeccompRule::new(vec![argument(0, SeccompCmpOp::Eq, family as u64)?]);
     let families = SOCKET_FAMILIES.into_iter().map(family).collect::<Result<Vec<_>, _>>()?;
+    let no_reflink = REFLINKS.into_iter().map(|request| argument(1, SeccompCmpOp::Ne, request));
+    let ioctls = vec![SeccompRule::new(no_reflink.collect::<Result<_, _>>()?)?];
     let allowed = ALLOWED.iter().chain(ALLOWED_ON_THIS_ARCHITECTURE);
     let mut rules: BTreeMap<_, _> = allowed.map(|&call| (call, Vec::new())).collect();
-    rules.extend([(SYS_socket, families.clone()), (SYS_socketpair, families)]);
+    rules.extend([(SYS_socket, families.clone()), (SYS_socketpair, families), (SYS_ioctl, ioctls)]);
     let (refuse, architecture) = (SeccompAction::Errno(ENOSYS as u32), std::env::consts::ARCH.try_into()?);
     Ok(SeccompFilter::new(rules, refuse, SeccompAction::Allow, architecture)?.try_into()?)
 }

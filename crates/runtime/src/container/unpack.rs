@@ -3,23 +3,22 @@
 //! It works as a sandbox's root, confined to the destination. So no name or link in the archive leads out,
 //! and the kernel stores owners, ACLs and file capabilities as sandboxes will see them.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{CWD, FileType, Gid, Mode, Uid, XattrFlags};
+use rustix::fs::{Gid, Mode, Uid};
 use rustix::process::WaitOptions;
 use serde::{Deserialize, Serialize};
-use tar::{Archive, Entry};
+use tar::Archive;
 use tokio::io::AsyncRead;
 
-use super::user_namespace::{self, ID_COUNT, ROOT_ID};
+use super::member::Members;
+use super::user_namespace::{self, ROOT_ID};
 use super::{export, helper, mounts};
 use crate::Layers;
 
@@ -110,7 +109,7 @@ pub(super) fn run(job: Unpack) -> Result<()> {
         (_, None) => true,
     };
 
-    let mut is_checked = is_whole.is_none();
+    let (mut members, mut is_checked) = (Members::default(), is_whole.is_none());
     for entry in entries {
         let (mut entry, directory) = (entry?, directory.unwrap_or(Path::new("/")));
         if is_whole.is_some() && export::is_named(&entry, export::CHECKSUMS) {
@@ -119,11 +118,12 @@ pub(super) fn run(job: Unpack) -> Result<()> {
         }
         let path = directory
             .join(entry.path()?.components().filter(|part| *part != Component::RootDir).collect::<PathBuf>());
-        unpack_entry(&mut entry, directory, &path).with_context(|| format!("cannot unpack {path:?}"))?;
+        members.unpack(&mut entry, directory, &path).with_context(|| format!("cannot unpack {path:?}"))?;
     }
     // A tar ends in two empty blocks, of which the first has been read. One that was cut has neither.
     ensure!(io::copy(&mut archive.into_inner(), &mut io::sink()).is_ok_and(|rest| rest >= 512), NO_TAR);
     ensure!(is_checked, "the export lacks its checksums, so it is not whole");
+    members.finish()?;
     if is_root {
         require_root_directory()?;
         finish(if is_whole.is_some() { &[] } else { &job.files })
@@ -142,46 +142,6 @@ fn lay_over(overlay: &OwnedFd, directory: Option<&Path>) -> Result<()> {
         rustix::thread::set_thread_gid(Gid::from_raw(owner.gid()))?;
         rustix::thread::set_thread_uid(Uid::from_raw(owner.uid()))?;
         fs::create_dir_all(directory).with_context(|| format!("cannot make {directory:?}"))?;
-    }
-    Ok(())
-}
-
-fn unpack_entry(entry: &mut Entry<impl Read>, directory: &Path, path: &Path) -> Result<()> {
-    let kind = entry.header().entry_type();
-    // A sandbox gets its devices at boot, and could not use these.
-    if kind.is_character_special() || kind.is_block_special() || kind.is_pax_global_extensions() {
-        return Ok(());
-    }
-    ensure!(path.components().all(|part| part != Component::ParentDir), "its name leads out of the archive");
-    let highest = entry.header().uid()?.max(entry.header().gid()?);
-    let keeps_owners = directory == Path::new("/");
-    ensure!(
-        highest < ID_COUNT.into() || !keeps_owners,
-        "its owner {highest} is above the highest id, {}",
-        ID_COUNT - 1
-    );
-    entry.unpack_in(directory)?;
-    if kind.is_fifo() {
-        fs::remove_file(path)?;
-        rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::empty(), 0)?;
-        let header = entry.header();
-        let (uid, gid) = keeps_owners.then_some((header.uid()? as u32, header.gid()? as u32)).unzip();
-        std::os::unix::fs::chown(path, uid, gid)?;
-        fs::set_permissions(path, fs::Permissions::from_mode(header.mode()?))?;
-    }
-    for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
-        // The others belong to the machine that made the archive, as security labels do.
-        let portable = [&b"user."[..], b"security.capability", b"system.posix_acl_"];
-        if let Some(name) = extension.key_bytes().strip_prefix(b"SCHILY.xattr.")
-            && portable.iter().any(|prefix| name.starts_with(prefix))
-        {
-            rustix::fs::lsetxattr(
-                path,
-                OsStr::from_bytes(name),
-                extension.value_bytes(),
-                XattrFlags::empty(),
-            )?;
-        }
     }
     Ok(())
 }

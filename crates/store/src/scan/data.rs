@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use fastcdc::v2020::FastCDC;
-use hibernal_disk::{Extent, Files};
+use hibernal_disk::{Extent, Files, Version};
 use rustix::fs::{Advice, OFlags};
 
 use super::Scan;
@@ -28,6 +28,8 @@ pub(super) struct Content {
     pub(super) file: u64,
     pub(super) inode: u64,
     pub(super) extents: Vec<Extent>,
+    /// Set for a file that a restore made, whose stamps are another pool's.
+    pub(super) filled_in: Option<Version>,
     /// Old chunks that have to be read again, and may turn out the same.
     pub(super) known: HashMap<Hash, Blob>,
 }
@@ -52,12 +54,23 @@ pub(super) struct Batch {
 }
 
 impl Content {
+    fn extents_in(&self, range: Range<u64>) -> impl Iterator<Item = &Extent> {
+        let extents = &self.extents[self.extents.partition_point(|extent| extent.end <= range.start)..];
+        extents.iter().take_while(move |extent| extent.start < range.end)
+    }
+
+    /// This rests on a sandbox having no way to move old blocks about, as a reflink would.
+    fn is_as_restored(&self, range: Range<u64>) -> bool {
+        let old = self.extents_in(range.clone()).filter(|extent| Some(extent.source[1]) <= self.filled_in);
+        let covered: u64 = old.map(|extent| extent.end.min(range.end) - extent.start.max(range.start)).sum();
+        covered == range.end - range.start
+    }
+
     /// The same for as long as the same bytes lie in that range.
     fn stamp(&self, files: &Files, range: Range<u64>) -> [u8; 8] {
         let mut hasher = blake3::Hasher::new();
         hasher.update(files.filesystem().as_bytes());
-        let extents = &self.extents[self.extents.partition_point(|extent| extent.end <= range.start)..];
-        for extent in extents.iter().take_while(|extent| extent.start < range.end) {
+        for extent in self.extents_in(range.clone()) {
             let (start, end) = (extent.start.max(range.start), extent.end.min(range.end));
             let facts = [
                 start,
@@ -108,7 +121,7 @@ impl Scan<'_> {
         let (mut kept, mut dropped) = (Vec::new(), Vec::new());
         for (offset, blob, stamp) in chunks {
             let range = offset..offset.saturating_add(blob.size.into());
-            if content.stamp(self.files, range.clone()) == stamp {
+            if content.is_as_restored(range.clone()) || content.stamp(self.files, range.clone()) == stamp {
                 kept.push(range);
             } else {
                 content.known.insert(blob.hash, blob);

@@ -40,6 +40,7 @@ struct Scan<'a> {
     files: &'a Arc<Files>,
     owners: Owners,
     numbering: Numbering,
+    is_thorough: bool,
     /// Directories, and names in them.
     left_out: BTreeSet<(u64, &'a [u8])>,
     old: Cursor,
@@ -57,8 +58,9 @@ impl Writer {
             let left_out = located.map(|found| found.map(|(parent, name)| (parent, name.as_bytes())));
             let left_out: BTreeSet<_> = left_out.collect::<std::io::Result<_>>()?;
             let (version, partial) = (files.version()?, left_out.iter().map(|(parent, _)| *parent).collect());
+            let is_thorough = scope.thorough || base.is_some_and(|base| base.version > version);
             let mut changed = match base {
-                Some(base) if scope.thorough || base.version > version => files.changed_since(0)?,
+                Some(_) if is_thorough => files.changed_since(0)?,
                 Some(base) if base.version < version => files.changed_since(base.version)?,
                 _ => Vec::new(),
             };
@@ -73,6 +75,7 @@ impl Writer {
             let scan = Scan {
                 owners: if files.kind() == Kind::Image { Owners::SERVER } else { self.store.0.owners },
                 numbering: files.numbering()?,
+                is_thorough,
                 old: Cursor::new(root),
                 editor: Editor::new(root),
                 bytes: base.map_or(0, |base| base.tree.bytes),
@@ -139,7 +142,8 @@ impl Scan<'_> {
         }
         let names = names.into_iter().map(|(name, child)| (Part::Name(name), Value::Name(child)));
         let entries = [attributes].into_iter().chain(xattrs).chain(names);
-        let content = Content { file, inode: number, extents: inode.extents, known: HashMap::new() };
+        let filled_in = self.numbering.filled_in(number)?.filter(|_| !self.is_thorough);
+        let content = Content { file, inode: number, extents: inode.extents, filled_in, known: HashMap::new() };
         self.replace(file, entries.map(|(part, value)| (Key { file, part }, value)), Some(content))
     }
 

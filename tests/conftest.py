@@ -116,7 +116,8 @@ def small_root(scratch: Path, tiny_root: Path) -> Path:
     ]
     sh(f"""set -f; cp -a {tiny_root} {root}; cd {root}
         tar -xf {BASE} --wildcards --exclude=test --exclude='config-*' {" ".join(members)}
-        ln -s usr/lib lib; ln -s $(dirname $(find usr/lib -name libc.so.6)) lib64; ln -s /usr/bin/python3 bin/python
+        ln -s usr/lib lib; ln -s $(dirname $(find usr/lib -name libc.so.6)) lib64
+        ln -s /usr/bin/python3 bin/python
         for directory in play/{{a,b}}/{{a,b,c}}; do
             mkdir -p $directory; seq 3000 >$directory/a; echo $directory >$directory/b
         done

@@ -31,7 +31,10 @@ def test_running_out_of_memory_fails_one_command_and_says_why(server: Server) ->
 
 def test_runtimes_see_the_sandboxs_memory_limit(server: Server) -> None:
     box = server.create(memory_bytes=256 * MIB)
-    assert 256 * MIB <= int(box.out("node -p 'process.constrainedMemory()'")) <= 320 * MIB
+    # The template's Node knows only cgroup v1. On v2, runtimes read the top directory or their own.
+    limits = box.out("""cd /sys/fs/cgroup; [ -e memory.max ] || exec node -p 'process.constrainedMemory()'
+        cat memory.max .$(cut -d : -f 3 /proc/self/cgroup)/memory.max""").split()
+    assert limits and all(256 * MIB <= int(limit) <= 320 * MIB for limit in limits)
 
 
 def test_fork_bomb_stops_at_the_limit_and_can_be_killed(server: Server) -> None:

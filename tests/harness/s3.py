@@ -53,6 +53,7 @@ class Mock:
 
     def __init__(self) -> None:
         self.buckets: dict[str, dict[str, bytes]] = {}
+        self.lock = threading.Lock()
 
     def answer(self, request: Request) -> Answer:
         url = urlsplit(request.target)
@@ -62,7 +63,10 @@ class Mock:
             case "PUT", "", _:
                 return 200, headers, b""
             case "PUT", key, _ if "if-none-match" in request.headers:
-                return 200 if objects.setdefault(key, request.body) is request.body else 412, headers, b""
+                with self.lock:
+                    status = 412 if key in objects else 200
+                    objects.setdefault(key, request.body)
+                return status, headers, b""
             case "PUT", key, _:
                 objects[key] = request.body
                 return 200, headers, b""

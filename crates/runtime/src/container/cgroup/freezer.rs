@@ -1,0 +1,64 @@
+//! Freezing and thawing, and ending processes that may be frozen.
+
+use anyhow::Result;
+use rustix::process::{Pid, Signal};
+
+use super::control::{read, wait_until, write};
+use super::{Cgroup, GUEST, WORK};
+
+impl Cgroup {
+    fn switch(&self, part: &str, frozen: bool) -> Result<()> {
+        let state = if frozen { self.pick("FROZEN", "1") } else { self.pick("THAWED", "0") };
+        write(self.file(part, "freezer.state", "cgroup.freeze"), state)
+    }
+
+    fn freeze_part(&self, part: &str) -> Result<()> {
+        let frozen = wait_until("the workload to freeze", || {
+            // v1 has no event for this, and can miss a process unless asked again.
+            self.switch(part, true)?;
+            let state = read(self.file(part, "freezer.state", "cgroup.events"))?;
+            Ok(state.lines().any(|line| line == self.pick("FROZEN", "frozen 1")))
+        });
+        frozen.or_else(|error| self.switch(part, false).and(Err(error)))
+    }
+
+    pub(in crate::container) fn freeze(&self) -> Result<()> {
+        self.freeze_part(WORK)
+    }
+
+    pub(in crate::container) fn thaw(&self) -> Result<()> {
+        self.switch(WORK, false)
+    }
+
+    /// Freezes the guest too, and leaves the one switch at the top, which is all that CRIU can work.
+    pub(in crate::container) fn freeze_guest(&self) -> Result<()> {
+        self.freeze_part("").and_then(|()| self.thaw())
+    }
+
+    /// Undoes `freeze_guest`, if it is in effect.
+    pub(in crate::container) fn thaw_guest(&self) -> Result<()> {
+        match read(self.file("", "freezer.self_freezing", "cgroup.freeze"))?.trim() {
+            "0" => Ok(()),
+            _ => self.switch(WORK, true).and_then(|()| self.switch("", false)),
+        }
+    }
+
+    /// Ends one child of the guest while the rest of the workload stays frozen, and waits until it is reaped.
+    pub(in crate::container) fn kill_frozen(&self, pid: Pid) -> Result<()> {
+        rustix::process::kill_process(pid, Signal::KILL)?;
+        // On v1 it cannot even die where it is. On v2 it may be gone already.
+        drop(write(self.freezer().join(GUEST).join("cgroup.procs"), pid.as_raw_pid()));
+        wait_until("a process to end", || Ok(rustix::process::test_kill_process(pid).is_err()))
+    }
+
+    /// Kills before it thaws, so that a frozen workload never runs again.
+    pub(in crate::container) fn kill(&self) -> Result<()> {
+        for pid in [GUEST, WORK, ""].into_iter().flat_map(|part| self.processes(part)) {
+            // It fails only for a process that has ended.
+            let _ = rustix::process::kill_process(pid, Signal::KILL);
+        }
+        let exists = |part: &&str| self.file(part, "freezer.state", "cgroup.freeze").exists();
+        ["", WORK].into_iter().filter(exists).try_for_each(|part| self.switch(part, false))
+    }
+
+}

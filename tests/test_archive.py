@@ -18,12 +18,12 @@ def test_archived_sandbox_holds_no_disk_and_comes_back_with_its_processes(hosts:
     box = (host := hosts.first()).create()
     (python := Python(box))("x = 7")
     box.out("rm -r /play/a; echo mine >/file")
-    before = survey(box)
+    before = survey(box, "/play", "/file")
     host.cli("pause", box.id, "--to=archived")
     assert box.state() == ("archived", "requested")
     until(lambda: holds_nothing(host))
     host.reboot()
-    assert python("x") == 7 and survey(box) == before
+    assert python("x") == 7 and survey(box, "/play", "/file") == before
     assert box.events()[-3:] == ["archived", "downloaded", "restored"]
     # Only what has changed since is uploaded.
     box.pause("stopped")

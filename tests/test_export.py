@@ -28,7 +28,7 @@ def as_a_tar_keeps_it(box: Box) -> dict[str, Any]:
 def test_export_is_an_ordinary_tar_that_imports_whole_on_another_server(hosts: Hosts, tmp_path: Path) -> None:
     box = (host := hosts.first()).create(name="work", env={"SECRET": "hunter2"}, leave_out=["/token"])
     box.out('python -S -c "$CODE" 3 300', env={"CODE": OPERATIONS})
-    box.out("find /play -type f -size +20000k -delete; echo odd >'/new\nline\\'")
+    box.out("find /play -type f -size +20000k -exec rm {} + && echo odd >'/new\nline\\'")
     box.out("for n in $(seq 30); do echo $n | dd of=/sparse bs=2M seek=$n; done; truncate -s 100M /sparse")
     box.out("""python -S -c 'import os; os.setxattr("/play", "user.a=b", b"\\n12 path=etc\\n")'""")
     before = as_a_tar_keeps_it(box)
@@ -107,10 +107,11 @@ def repacked(data: bytes, change: dict[str, bytes | None]) -> bytes:
 def test_export_that_is_damaged_cut_or_newer_makes_no_sandbox(hosts: Hosts, tmp_path: Path) -> None:
     host: Host = hosts.first()
     box, tar = host.create(), tmp_path / "bad.tar"
+    box.out("echo mine >/play/file")
     whole = host.cli("export", box.id, "-", "--path=/play").stdout
     for data, complaint in [
-        (repacked(whole, {"play/a/a/b": b"changed"}), "does not have its checksum"),
-        (repacked(whole, {"play/a/a/b": None}), "lacks"),
+        (repacked(whole, {"play/file": b"changed"}), "does not have its checksum"),
+        (repacked(whole, {"play/file": None}), "lacks"),
         (repacked(whole, {".hibernal-export/SHA256SUMS": None}), "lacks its checksums"),
         (repacked(whole, {MANIFEST: b'{"format": 2}'}), "format 2, which needs a newer Hibernal"),
         (whole[: len(whole) // 2], "not a whole tar|cannot unpack"),

@@ -34,7 +34,8 @@ def test_rollback_diff_and_new_sandboxes_take_a_save_or_a_time(hosts: Hosts) -> 
     assert listed.index(second) < listed.index(first) and listed[1:] == box.history()
 
     for point in [first, between]:
-        assert host.cli("diff", "work", point, second).stdout.split() == [b"A", b"/added", b"M", b"/file"]
+        changes = host.cli("diff", "work", point, second).stdout.decode().split()
+        assert changes == ["added", "/added", "modified", "/file"]
         assert host.create(template=f"work@{point}").read("/file") == b"one\n"
     box.out("echo unsaved >/file")
     undo = box.roll_back(between)
@@ -81,7 +82,7 @@ def test_reset_and_purge_remove_the_history_and_a_removal_does_not(hosts: Hosts)
 
 def test_storage_does_not_grow_with_pause_cycles_and_returns_to_its_baseline(hosts: Hosts) -> None:
     def stored() -> int:
-        return sum(hosts.bucket.objects("default").values())
+        return sum(hosts.bucket.objects("default/packs").values())
 
     host = hosts.first(*QUICK)
     baseline, box = stored(), host.create()
@@ -99,8 +100,9 @@ def test_storage_does_not_grow_with_pause_cycles_and_returns_to_its_baseline(hos
     fork = (host := hosts.replace(host, *QUICK)).adopt(fork)
     assert fork.out("md5sum /kept /scratch") == digest
     fork.remove(purge=True)
-    collect_all(host)
-    assert abs(stored() - baseline) < 1000 and len(hosts.bucket.objects("default/saves")) == 1
+    host.settle()
+    until(lambda: host.cli("gc") and stored() <= baseline)
+    assert len(hosts.bucket.objects("default/saves")) == 1
 
 
 def test_collection_runs_by_itself_beside_writers_and_takes_nothing_in_use(hosts: Hosts) -> None:

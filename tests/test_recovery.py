@@ -92,7 +92,6 @@ def test_without_the_master_key_files_come_back_and_variables_wait_for_it(hosts:
     key, tokens = (old.directory / "master.key").read_text(), token(box)
     old.destroy()
     new = hosts.empty(HIBERNAL_API_KEY="e2b_" + "77" * 20)
-    new.http.headers["Authorization"] = "Bearer e2b_" + "77" * 20
     assert httpx.get(f"{new.url}/api/status", headers={"X-API-Key": KEY}).status_code == 401
     with pytest.raises(Refused, match="not the master key"):
         new.call("POST", "store/recover", json={"master_key": "v1:" + "00" * 32})
@@ -160,7 +159,7 @@ def test_fresh_server_on_a_full_store_writes_nothing_and_a_rehearsal_fences_nobo
     # Taking over keeps the server's own sandbox, and saves that too.
     assert "has lost its name" in new.report("recover", "--prefetch", check=False)["problems"][0]
     assert new.adopt(box).state()[0] == "stopped" and new.adopt(box).read("/file") == b"two\n"
-    own.save()
+    new.settle()
     assert hosts.replace(new).adopt(own).read("/file") == b"own\n"
 
 
@@ -254,13 +253,15 @@ def test_data_directory_from_a_backup_does_not_replace_newer_saves(hosts: Hosts)
     box.pause("stopped")
     host.settle()
     backup = hosts.scratch / "backup"
-    sh(f"sync; cp -ax --sparse=always {host.directory} {backup}")
+    sh(
+        f"sync; mkdir {backup}; cd {host.directory}; cp -a --sparse=always *.key catalog.db* pool.img {backup}"
+    )
     # A backup of the last few seconds passes for the present.
     box.out("sleep 6; echo new >/file")
     box.save()
     host.kill()
     kernel.wipe(host.directory, host.owner)
-    sh(f"rm -r {host.directory}; mv {backup} {host.directory}")
+    sh(f"cd {host.directory}; rm catalog.db*; mv {backup}/* .")
     host.start()
     with suppress(Refused):
         box.out("echo more >>/file")

@@ -54,6 +54,8 @@ class Hosts:
         host = Host(directory, self.backend, f"--store={store or self.bucket.url}", *self.flags, *flags)
         self.all.append(host)
         host.variables |= variables
+        if key := variables.get("HIBERNAL_API_KEY"):
+            host.http.headers["Authorization"] = f"Bearer {key}"
         host.start()
         return host
 

@@ -12,7 +12,7 @@ def test_recovery_works_from_a_bucket_that_rclone_has_copied(hosts: Hosts) -> No
     box = (old := hosts.first()).create()
     (python := Python(box))("x = 7")
     box.out("rm -r /play/a; seq 100000 >/file")
-    before = survey(box)
+    before = survey(box, "/play", "/file")
     box.pause("hibernated")
     old.settle()
 
@@ -21,5 +21,5 @@ def test_recovery_works_from_a_bucket_that_rclone_has_copied(hosts: Hosts) -> No
     command = ["copy", "--config=", f"{remote}{hosts.bucket.name}", f"{remote}{copy.name}/backup"]
     subprocess.run([str(TOOLS / "rclone"), *command], env={}, check=True)
     (new := hosts.empty(store=f"{copy.url}/backup")).cli("recover")
-    assert python.within(box := new.adopt(box))("x") == 7 and survey(box) == before
+    assert python.within(box := new.adopt(box))("x") == 7 and survey(box, "/play", "/file") == before
     assert old.store()["standing"] == "owner"

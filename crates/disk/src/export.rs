@@ -74,8 +74,15 @@ impl Export {
         to: impl Write,
     ) -> Result<()> {
         let spool = BufWriter::new(tempfile::tempfile_in("/var/tmp")?);
-        let mut packer =
-            Packer { root: &self.root, owners, tar: Builder::new(to), sums: spool, linked: HashMap::new(), path_bytes: 0, hole_bytes: 0 };
+        let mut packer = Packer {
+            root: &self.root,
+            owners,
+            tar: Builder::new(to),
+            sums: spool,
+            linked: HashMap::new(),
+            path_bytes: 0,
+            hole_bytes: 0,
+        };
         packer.tar.append_data(&mut own_header(manifest.1.len() as u64), manifest.0, manifest.1)?;
         // The directories above a chosen one come too, so that they keep their owners.
         let above: BTreeSet<_> = self.paths.iter().flat_map(|path| path.ancestors().skip(1)).collect();
@@ -121,7 +128,8 @@ impl<W: Write> Packer<'_, W> {
                 self.tar.append_data(&mut header, name.join(""), io::empty())?;
                 let mut inside = names(&directory)?;
                 inside.sort_unstable();
-                self.path_bytes += inside.iter().map(|name| path.as_os_str().len() + name.len()).sum::<usize>();
+                self.path_bytes +=
+                    inside.iter().map(|name| path.as_os_str().len() + name.len()).sum::<usize>();
                 ensure!(
                     self.path_bytes <= MAX_PATH_BYTES,
                     "an export's paths come to at most {} MiB; choose fewer directories",

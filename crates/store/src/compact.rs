@@ -15,7 +15,7 @@ use crate::error::optional;
 use crate::{Error, Result, Store};
 
 const SMALL_PACK: u64 = 1 << 20;
-/// Compacting has to free this many packs, or the size of a small one.
+/// Compacting has to free some bytes, or else this many packs.
 const WORTHWHILE_COUNT: usize = 16;
 
 /// For each pack as references name it, offsets in that one and in the new one.
@@ -96,8 +96,8 @@ impl Store {
             pack.made_at() < settled
                 && sizes.get(pack).is_some_and(|size| *size < SMALL_PACK || *used < size / 2)
         });
-        let waste: u64 = sparse.iter().map(|(pack, used)| sizes[pack].saturating_sub(*used)).sum();
-        if sparse.len() < WORTHWHILE_COUNT && waste < SMALL_PACK {
+        let is_full = |(pack, used): (&PackId, &u64)| used + PACK_MAGIC.len() as u64 >= sizes[pack];
+        if sparse.len() < WORTHWHILE_COUNT && sparse.iter().all(is_full) {
             return Ok(0);
         }
         let mut wanted = BTreeMap::<_, Vec<_>>::new();

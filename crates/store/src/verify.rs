@@ -27,7 +27,12 @@ pub struct Checker {
 impl Store {
     /// `progress` counts the bytes that were read.
     pub fn checker(&self, team: &str, progress: Arc<Progress>) -> Checker {
-        Checker { reader: self.reader(team).without_cache(), has_moves: OnceCell::new(), intact: HashSet::new(), progress }
+        Checker {
+            reader: self.reader(team).without_cache(),
+            has_moves: OnceCell::new(),
+            intact: HashSet::new(),
+            progress,
+        }
     }
 }
 

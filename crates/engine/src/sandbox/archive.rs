@@ -46,7 +46,8 @@ impl Sandbox {
         let store = engine.saver.store()?;
         let mut commit = store.commit_at(&address).await?;
         if before.memory.is_some() && !store::has_memory(&commit) {
-            let message = "the sandbox's memory image cannot be read; stop the sandbox to archive its files alone";
+            let message =
+                "the sandbox's memory image cannot be read; stop the sandbox to archive its files alone";
             return Err(Error::new(ErrorKind::Conflict, message));
         }
         // It stays in the pool.

@@ -83,7 +83,8 @@ impl Turn {
     /// whether the store has this copy's last save.
     async fn give_way(&self, is_covered: bool) -> Result<()> {
         let record = self.record();
-        let is_done = outcome_of_giving_way(&record).is_some_and(|outcome| is_covered || outcome != NOTHING_UNSAVED);
+        let is_done =
+            outcome_of_giving_way(&record).is_some_and(|outcome| is_covered || outcome != NOTHING_UNSAVED);
         if !record.state.is_present() || is_done {
             return Ok(());
         }
@@ -112,8 +113,9 @@ impl Turn {
 
     async fn is_all_saved(&self, is_covered: bool) -> Result<bool> {
         let record = self.record();
-        let is_whole =
-            |base: &Stored| is_covered && base.address.subject.id == record.id.as_str() && base.saved.partial.is_empty();
+        let is_whole = |base: &Stored| {
+            is_covered && base.address.subject.id == record.id.as_str() && base.saved.partial.is_empty()
+        };
         let (disk, base) = (record.disk.0, self.engine.stored(record.disk).await?.filter(is_whole));
         let is_saved = move |pool: &hibernal_disk::Pool| match base {
             _ if !pool.holds(disk)? => Ok(true),

@@ -124,7 +124,7 @@ impl Fetch<'_> {
         if engine.holds(id).await? {
             return Ok(());
         }
-        let mut stored = engine.require_stored(id).await?;
+        let stored = engine.require_stored(id).await?;
         let reader = engine.saver.store()?.reader(&stored.address.subject.team);
         if let Some(guest) = stored.guest {
             let program = unless(self.cancelled, reader.blob(guest)).await?;
@@ -152,7 +152,11 @@ impl Fetch<'_> {
             }?;
             Ok(pool.files(id.0)?.version()?)
         });
-        stored.saved.version = filled.and(sealed.await)?;
+        let version = filled.and(sealed.await)?;
+        // A newer commit may have taken the tree over meanwhile, and the old one is then about to go.
+        let now = engine.stored(id).await?.filter(|now| now.saved.tree == stored.saved.tree);
+        let mut stored = now.unwrap_or(stored);
+        stored.saved.version = version;
         Ok(engine.catalog.commit(vec![stored.put(id)?]).await?)
     }
 }

@@ -236,7 +236,9 @@ impl Pass<'_> {
         let (engine, before) = (self.engine, sandbox.record());
         engine.look_at(self.subject, sandbox).await;
         self.begin_reading(before.disk);
-        let is_recent = |stored: Stored| stored.address.subject == *self.subject && stored.address.save.generation == self.generation;
+        let is_recent = |stored: Stored| {
+            stored.address.subject == *self.subject && stored.address.save.generation == self.generation
+        };
         if self.last.is_none()
             && before.created_at < engine.started_at
             && !engine.stored(before.disk).await?.is_some_and(is_recent)

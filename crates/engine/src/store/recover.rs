@@ -216,6 +216,7 @@ impl Engine {
         (snapshot.node, snapshot.disk) = (self.node.clone(), SubvolumeId::random());
         snapshot.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
         self.keys.lock_if_foreign(&snapshot.sandbox, &mut snapshot.sealed_env);
+        let mut outdated = None;
         if let Some(name) = &snapshot.name
             && self.catalog.snapshot(&snapshot.team, name).await?.is_some()
         {
@@ -223,12 +224,12 @@ impl Engine {
                 "snapshot {} has lost its name, {name:?}, to one of this server's",
                 snapshot.id
             ));
-            snapshot.name = None;
+            (snapshot.name, outdated) = (None, Some(address.subject.clone()));
         }
         let mut changes =
             stand_ins(address, commit, snapshot.disk, snapshot.memory.as_ref().map(|image| image.id))?;
         changes.push(Change::AddSnapshot(snapshot.into()));
-        self.catalog.commit(changes).await?;
+        self.commit_about(outdated, changes).await?;
         report.snapshots += 1;
         Ok(())
     }
@@ -250,6 +251,8 @@ impl Engine {
         record.memory.take_if(|_| !save.memory);
         record.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
         self.keys.lock_if_foreign(&record.id, &mut record.sealed_env);
+        // With a new save, a damaged one is no longer the newest.
+        let mut is_outdated = head.damage.is_some();
         if let Some(name) = &record.name
             && record.state.is_present()
             && let Some(other) =
@@ -257,7 +260,7 @@ impl Engine {
             && self.load(&other).await?.record().state.is_present()
         {
             report.problems.push(format!("sandbox {} has lost its name, {name:?}, to {other}", record.id));
-            record.name = None;
+            (record.name, is_outdated) = (None, true);
         }
         let is_present = record.state.is_present();
         let record = model::Sandbox {
@@ -290,8 +293,7 @@ impl Engine {
             None => {
                 let added =
                     [Change::AddSandbox(record.into()), Change::AddEvent { sandbox: id.clone(), event }];
-                // With a new save, the damaged one is no longer the newest.
-                let subject = head.damage.as_ref().map(|_| address.subject.clone());
+                let subject = is_outdated.then(|| address.subject.clone());
                 self.commit_about(subject, added.into_iter().chain(changes).collect()).await?;
             }
         }

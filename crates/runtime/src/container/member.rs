@@ -14,20 +14,34 @@ use tar::Entry;
 
 use super::user_namespace::ID_COUNT;
 
-/// Directories that their owner cannot write to get their modes only when all members are in.
+/// What directories get only when all members are in: a mode that keeps their owner from writing, and an ACL that
+/// the members would inherit.
 #[derive(Default)]
-pub(super) struct Members(Vec<(PathBuf, u32)>);
+pub(super) struct Members {
+    modes: Vec<(PathBuf, u32)>,
+    default_acls: Vec<(PathBuf, Xattr)>,
+}
+
+type Xattr = (Vec<u8>, Vec<u8>);
 
 impl Members {
     /// `path` is the member's, below `directory`.
-    pub(super) fn unpack(&mut self, entry: &mut Entry<impl Read>, directory: &Path, path: &Path) -> Result<()> {
+    pub(super) fn unpack(
+        &mut self,
+        entry: &mut Entry<impl Read>,
+        directory: &Path,
+        path: &Path,
+    ) -> Result<()> {
         let header = entry.header().clone();
         let (kind, mode, uid, gid) = (header.entry_type(), header.mode(), header.uid(), header.gid());
         // A sandbox gets its devices at boot, and could not use these.
         if kind.is_character_special() || kind.is_block_special() || kind.is_pax_global_extensions() {
             return Ok(());
         }
-        ensure!(path.components().all(|part| part != Component::ParentDir), "its name leads out of the archive");
+        ensure!(
+            path.components().all(|part| part != Component::ParentDir),
+            "its name leads out of the archive"
+        );
         let (mode, uid, gid, keeps_owners) = (mode?, uid?, gid?, directory == Path::new("/"));
         let highest = uid.max(gid);
         ensure!(
@@ -51,15 +65,25 @@ impl Members {
             set_mode(path, mode)?;
         } else if kind.is_dir() && mode & 0o700 != 0o700 {
             set_mode(path, 0o700)?;
-            self.0.push((path.into(), mode));
+            self.modes.push((path.into(), mode));
         }
-        let set = |(name, value): &(Vec<u8>, Vec<u8>)| rustix::fs::lsetxattr(path, name, value, XattrFlags::empty());
-        Ok(xattrs.iter().try_for_each(set)?)
+        for xattr in xattrs {
+            match &xattr.0[..] {
+                b"system.posix_acl_default" => self.default_acls.push((path.into(), xattr)),
+                _ => set_xattr(path, &xattr)?,
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn finish(self) -> Result<()> {
-        self.0.iter().rev().try_for_each(|(path, mode)| set_mode(path, *mode))
+        self.default_acls.iter().try_for_each(|(path, acl)| set_xattr(path, acl))?;
+        self.modes.iter().rev().try_for_each(|(path, mode)| set_mode(path, *mode))
     }
+}
+
+fn set_xattr(path: &Path, (name, value): &Xattr) -> Result<()> {
+    Ok(rustix::fs::lsetxattr(path, name, value, XattrFlags::empty())?)
 }
 
 fn set_mode(path: &Path, mode: u32) -> Result<()> {
@@ -67,7 +91,7 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
 }
 
 /// Those that are worth keeping. The others belong to the machine that made the archive, as security labels do.
-fn xattrs(entry: &mut Entry<impl Read>) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+fn xattrs(entry: &mut Entry<impl Read>) -> Result<Vec<Xattr>> {
     const PORTABLE: [&[u8]; 3] = [b"user.", b"security.capability", b"system.posix_acl_"];
     let mut found = Vec::new();
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
@@ -82,6 +106,6 @@ fn xattrs(entry: &mut Entry<impl Read>) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
             found.push((percent_decode(name).collect(), BASE64_STANDARD_NO_PAD.decode(value)?));
         }
     }
-    found.retain(|(name, _): &(Vec<u8>, _)| PORTABLE.iter().any(|prefix| name.starts_with(prefix)));
+    found.retain(|(name, _): &Xattr| PORTABLE.iter().any(|prefix| name.starts_with(prefix)));
     Ok(found)
 }

@@ -143,7 +143,8 @@ impl Scan<'_> {
         let names = names.into_iter().map(|(name, child)| (Part::Name(name), Value::Name(child)));
         let entries = [attributes].into_iter().chain(xattrs).chain(names);
         let filled_in = self.numbering.filled_in(number)?.filter(|_| !self.is_thorough);
-        let content = Content { file, inode: number, extents: inode.extents, filled_in, known: HashMap::new() };
+        let content =
+            Content { file, inode: number, extents: inode.extents, filled_in, known: HashMap::new() };
         self.replace(file, entries.map(|(part, value)| (Key { file, part }, value)), Some(content))
     }
 

@@ -60,5 +60,4 @@ impl Cgroup {
         let exists = |part: &&str| self.file(part, "freezer.state", "cgroup.freeze").exists();
         ["", WORK].into_iter().filter(exists).try_for_each(|part| self.switch(part, false))
     }
-
 }

@@ -99,4 +99,3 @@ impl Hierarchies {
 pub(super) fn enable_controllers(directory: &Path) -> Result<()> {
     write(directory.join("cgroup.subtree_control"), V2_CONTROLLERS.map(|name| format!("+{name}")).join(" "))
 }
-

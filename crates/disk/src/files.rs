@@ -85,6 +85,10 @@ impl Files {
         self.kind
     }
 
+    pub fn is_capture(&self) -> bool {
+        self.is_capture
+    }
+
     pub fn top(&self) -> u64 {
         self.top
     }
@@ -116,13 +120,13 @@ impl Files {
         Ok(inode)
     }
 
-    /// A directory's entries, in no order. For any other file it finds none, and costs little however large that is.
-    pub fn names(&self, number: u64) -> io::Result<Vec<(Vec<u8>, u64)>> {
+    /// Only a directory's entries, in no order. For any other file it finds none, and costs little however large that is.
+    pub fn entries(&self, number: u64) -> io::Result<Inode> {
         let mut inode = Inode::default();
         btrfs::search(&self.directory, (number, inode::DIR_ITEM)..=(number, inode::DIR_ITEM), 0, |item| {
             inode.absorb(&item)
         })?;
-        Ok(inode.names)
+        Ok(inode)
     }
 
     /// Only for a regular file or a directory.

@@ -1,5 +1,7 @@
 //! All that btrfs records of one file, read from the items of its tree.
 
+use std::collections::HashSet;
+
 use rustix::fs::FileType;
 
 use crate::btrfs::{Item, array};
@@ -9,6 +11,7 @@ const XATTR_ITEM: u8 = 24;
 pub(crate) const DIR_ITEM: u8 = 84;
 const DIR_INDEX: u8 = 96;
 const EXTENT_DATA: u8 = 108;
+const DIRECTORY: u8 = 2;
 const INLINE: u8 = 0;
 const REGULAR: u8 = 1;
 
@@ -26,6 +29,8 @@ pub struct Inode {
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
     /// A directory's entries, each with its inode.
     pub names: Vec<(Vec<u8>, u64)>,
+    /// Those of them that are directories.
+    pub subdirectories: HashSet<u64>,
     /// The parts of a regular file that are no holes, in order.
     pub extents: Vec<Extent>,
     changed_in: u64,
@@ -83,12 +88,13 @@ impl Inode {
             XATTR_ITEM => {
                 self.xattrs.extend(entries(data).map(|(_, name, value)| (name.into(), value.into())))
             }
-            DIR_ITEM => self.names.extend(
+            DIR_ITEM => {
                 // Anything else would be a subvolume.
-                entries(data)
-                    .filter(|(header, ..)| header[8] == INODE_ITEM)
-                    .map(|(header, name, _)| (name.into(), word(header, 0))),
-            ),
+                for (header, name, _) in entries(data).filter(|(header, ..)| header[8] == INODE_ITEM) {
+                    self.names.push((name.into(), word(header, 0)));
+                    self.subdirectories.extend((header[29] == DIRECTORY).then(|| word(header, 0)));
+                }
+            }
             EXTENT_DATA if self.kind() == FileType::Symlink => self.target = data[21..].into(),
             EXTENT_DATA => self.add_extent(offset, data),
             _ => {}

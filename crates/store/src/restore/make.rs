@@ -46,6 +46,7 @@ pub(super) struct Maker {
     names: Vec<Name>,
     /// The inode of each directory, by its number.
     directories: HashMap<u64, u64>,
+    last_parent: parking_lot::Mutex<Option<(u64, Arc<File>)>>,
 }
 
 fn is_plain(name: &[u8]) -> bool {
@@ -89,7 +90,7 @@ impl Maker {
         }
         names.sort_unstable();
         let turns = Arc::new(Semaphore::new(std::thread::available_parallelism()?.get()));
-        Ok(Self { files, turns, owners, names, directories: made })
+        Ok(Self { files, turns, owners, names, directories: made, last_parent: Default::default() })
     }
 
     pub(super) fn directory(&self, file: u64) -> Option<u64> {
@@ -109,8 +110,13 @@ impl Maker {
         }
     }
 
-    fn parent_of(&self, name: &Name) -> Result<File> {
-        Ok(self.files.open(self.directories[&name.parent], OFlags::DIRECTORY)?)
+    fn parent_of(&self, name: &Name) -> Result<Arc<File>> {
+        if let Some((_, open)) = self.last_parent.lock().as_ref().filter(|(file, _)| *file == name.parent) {
+            return Ok(open.clone());
+        }
+        let open = Arc::new(self.files.open(self.directories[&name.parent], OFlags::DIRECTORY)?);
+        *self.last_parent.lock() = Some((name.parent, open.clone()));
+        Ok(open)
     }
 
     /// Under all of its names. Anything but a regular file is opened only as a path.
@@ -124,7 +130,9 @@ impl Maker {
             }
             kind => fs::mknodat(&parent, name, kind, Mode::empty(), 0).map(|()| OFlags::PATH)?,
         };
-        let file = fs::openat(&parent, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let mode =
+            Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { attributes.mode & 0o777 } else { 0 });
+        let file = fs::openat(&parent, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode)?;
         for other in &names[1..] {
             fs::linkat(&parent, name, self.parent_of(other)?, &other.name[..], AtFlags::empty())?;
         }
@@ -182,6 +190,10 @@ impl Maker {
         let time = Timespec { tv_sec: attributes.modified.0, tv_nsec: attributes.modified.1.into() };
         let times = Timestamps { last_access: time, last_modification: time };
         match kind {
+            // Each change costs btrfs an update of the inode.
+            FileType::RegularFile if found.mode() == attributes.mode && xattrs.is_empty() => {
+                fs::futimens(file, &times)?
+            }
             FileType::RegularFile | FileType::Directory => {
                 fs::fchmod(file, mode).and_then(|()| fs::futimens(file, &times))?
             }
@@ -194,5 +206,7 @@ impl Maker {
 }
 
 fn fill(file: &File, mut data: impl Iterator<Item = Result<(u64, Bytes)>>) -> Result<()> {
-    data.try_for_each(|part| part.and_then(|(offset, bytes)| Ok(file.write_all_at(&bytes, offset)?)))
+    data.try_for_each(|part| part.and_then(|(offset, bytes)| Ok(file.write_all_at(&bytes, offset)?)))?;
+    // This starts the writing out, which would otherwise all come at the end with the CPUs idle.
+    Ok(fs::fadvise(file, 0, None, fs::Advice::DontNeed)?)
 }

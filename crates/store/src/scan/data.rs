@@ -174,6 +174,15 @@ impl Batch {
         {
             data.resize((range.end - range.start) as usize, 0);
             file.read_exact_at(&mut data, range.start)?;
+            // Nothing reads a capture twice, so its pages would only push others out of the cache.
+            if files.is_capture() {
+                rustix::fs::fadvise(
+                    &file,
+                    range.start,
+                    (range.end - range.start).try_into().ok(),
+                    Advice::DontNeed,
+                )?;
+            }
             for chunk in FastCDC::new(&data, least, usual, most) {
                 let (bytes, start) =
                     (&data[chunk.offset..][..chunk.length], range.start + chunk.offset as u64);

@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
+use hibernal_disk::Inode;
+
 use super::Scan;
 use crate::Result;
 use crate::tree::{Key, Part, Value};
@@ -42,13 +44,13 @@ impl Scan<'_> {
             before.sort_unstable();
             after.sort_unstable();
             let mut before = before.into_iter().peekable();
-            for (child, inode) in after {
+            for (child, inode, is_directory) in after {
                 unnamed.extend(std::iter::from_fn(|| before.next_if(|old| *old < child)));
                 if before.next_if_eq(&child).is_none()
                     && self.count(&mut touched, child, 1)? == Count::Unknown
                 {
                     touched.insert(child, Touched { inode: NonZeroU64::new(inode), links: 1 });
-                    unlisted.push((child, inode));
+                    unlisted.extend(is_directory.then_some((child, inode)));
                 }
             }
             unnamed.extend(before);
@@ -76,14 +78,16 @@ impl Scan<'_> {
         Ok(if links + change == 0 { Count::Zero(inode) } else { Count::Some })
     }
 
-    /// The number and inode for each name. Anything but a directory has none.
-    fn children(&mut self, inode: u64) -> Result<Vec<(u64, u64)>> {
+    /// The number and inode for each name, and whether that is a directory. Anything but a directory has none.
+    fn children(&mut self, inode: u64) -> Result<Vec<(u64, u64, bool)>> {
         if self.writer.cancelled.is_cancelled() {
             return Err(crate::Error::Cancelled);
         }
-        let names =
-            self.files.names(inode)?.into_iter().filter(|(name, _)| !self.left_out.contains(&(inode, name)));
-        names.map(|(_, child)| Ok((self.numbering.of(child)?, child))).collect()
+        let Inode { names, subdirectories, .. } = self.files.entries(inode)?;
+        let names = names.into_iter().filter(|(name, _)| !self.left_out.contains(&(inode, name)));
+        names
+            .map(|(_, child)| Ok((self.numbering.of(child)?, child, subdirectories.contains(&child))))
+            .collect()
     }
 
     fn old_children(&mut self, file: u64) -> Result<Vec<u64>> {

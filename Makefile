@@ -6,10 +6,11 @@ VENV := target/venv
 BASE := target/base.tar
 # The server looks for it beside its own program.
 CRIU := target/release/criu
+WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
 ISOLATED := $(SUDO) scripts/isolated.sh
 
-.PHONY: run build test lint bench install-run install-test
+.PHONY: run build wheel test lint bench install-run install-test
 
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
@@ -17,11 +18,15 @@ run: build $(BASE)
 build: install-run $(CRIU)
 	cargo build --release --locked --workspace
 
-test: lint build $(BASE) target/busybox tests/js/node_modules
+test: lint build $(BASE) target/busybox tests/js/node_modules target/langgraph
 	cargo test --release --locked --workspace
-	$(ISOLATED) $(VENV)/bin/pytest $(TESTS)
+	$(if $(TESTS),$(ISOLATED) $(VENV)/bin/pytest $(TESTS),$(MAKE) --jobs 2 --keep-going --output-sync=none lane-1 lane-2)
 
-lint: install-test $(VENV)/installed
+# The tests wait much, so two halves run side by side, each in namespaces of its own.
+lane-%:
+	$(ISOLATED) $(VENV)/bin/pytest --lane $*/2
+
+lint: install-test $(WHEEL)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(VENV)/bin/ruff check
@@ -51,10 +56,23 @@ target/busybox: | install-test
 	cd $@.d && apt-get download busybox-static && dpkg -x busybox-static_*.deb .
 	cp "$$(find $@.d -type f -path '*/bin/busybox')" $@ && rm -r $@.d
 
-$(VENV)/installed: tests/requirements.txt | install-test
+$(VENV)/installed: tests/requirements.txt examples/langgraph_agent/requirements.txt | install-test
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --requirement $<
+	$(VENV)/bin/pip install --quiet $(addprefix --requirement ,$^)
 	@touch $@
+
+wheel: $(WHEEL)
+
+$(WHEEL): $(VENV)/installed python/pyproject.toml $(wildcard python/hibernal/*.py)
+	rm -rf $(@D)
+	$(VENV)/bin/pip wheel --quiet --no-deps --no-build-isolation --wheel-dir $(@D) ./python
+	$(VENV)/bin/pip install --quiet --no-deps --force-reinstall $(@D)/*.whl
+	@touch $@
+
+# For the Python of the base template.
+target/langgraph: examples/langgraph_agent/requirements.txt | $(VENV)/installed
+	rm -rf $@
+	$(VENV)/bin/pip install --quiet --python-version 3.11 --only-binary :all: --target $@ --requirement $<
 
 tests/js/node_modules: tests/js/package.json | install-test
 	cd tests/js && npm install --no-package-lock --no-audit --no-fund

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BASE, require_isolation, sh
 from harness.server import Server
 
-from . import copies, density, lag, lifecycle, saves, sleepers, waking
+from . import copies, density, lag, lifecycle, operations, saves, sleepers, waking
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -67,6 +67,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "sleepers": lambda *place: sleepers.measure(alone(*place)),
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),
+    "operations": lambda scratch, _: operations.measure(scratch),
     "costs": lambda scratch, _: saves.measure_costs(scratch),
     "memory": lambda scratch, _: saves.measure_memory(scratch),
 }

@@ -8,6 +8,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import BASE, ROOT, kernel, require_isolation, sh, until
+from harness.effects import Effects
 from harness.hosts import Hosts
 from harness.s3 import Minio, Mock
 from harness.server import Box, Server
@@ -27,6 +28,14 @@ def world(scratch: Path) -> Iterator[World]:
     world = World(scratch)
     yield world
     world.close()
+
+
+@pytest.fixture
+def effects(world: World) -> Iterator[Effects]:
+    with Effects.start(world) as effects:
+        yield effects
+        effects.answering.set()
+        effects.shutdown()
 
 
 def close_without_a_trace(server: Server, scratch: Path, before: dict[str, list[str]]) -> None:
@@ -127,6 +136,13 @@ def small_root(scratch: Path, tiny_root: Path) -> Path:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--minio", action="store_true", help="use MinIO, and not a mock of S3")
+    parser.addoption("--lane", default="1/1", help="with 2/3, run the second of every three tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    lane, lanes = map(int, config.getoption("lane").split("/"))
+    items[:] = items[lane - 1 :: lanes]
 
 
 @pytest.fixture

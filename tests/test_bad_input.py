@@ -81,7 +81,7 @@ def test_every_native_route_is_documented_and_needs_a_key(server: Server) -> Non
     routes = [(method, path) for path, methods in document["paths"].items() for method in methods]
     assert len(routes) > 30
     for method, path in [*routes, ("get", "/api/openapi.json")]:
-        url = server.url + path.format(id=UNKNOWN, command="c", port=80, name="n")
+        url = server.url + path.format(id=UNKNOWN, command="c", port=80, name="n", key="k")
         for headers in [{}, {"Authorization": "Bearer wrong"}]:
             assert httpx.request(method, url, headers=headers).json()["code"] == "unauthorized", url
         if "{id}" in path:

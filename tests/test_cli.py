@@ -41,7 +41,7 @@ def test_a_sandboxs_whole_life(server: Server) -> None:
     server.cli("undelete", "work")
     failed = server.cli("rm", "--purge", "missing", "work", check=False)
     assert (failed.returncode, failed.stderr) == (1, b'hibernal: sandbox "missing" was not found\n')
-    events = [line.split()[1] for line in text(server, "events", id).splitlines()[1:]]
+    events = [line.split()[2] for line in text(server, "events", id).splitlines()[1:]]
     assert events == ["created", "resized", "stopped", "booted", "removed", "undeleted", "purged"]
 
 

@@ -74,7 +74,7 @@ FIREWALLS = {
         "nft delete table inet other",
     ),
     "docker": (
-        "iptables-nft -P FORWARD DROP; iptables-nft -N DOCKER-USER; iptables-nft -A FORWARD -j DOCKER-USER",
+        "iptables-nft -N DOCKER-USER; iptables-nft -P FORWARD DROP; iptables-nft -A FORWARD -j DOCKER-USER",
         "iptables-nft -S >/dev/null; nft delete table ip filter",
     ),
     "legacy": ("iptables-legacy -P FORWARD DROP", "iptables-legacy -P FORWARD ACCEPT"),

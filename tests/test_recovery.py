@@ -253,9 +253,7 @@ def test_data_directory_from_a_backup_does_not_replace_newer_saves(hosts: Hosts)
     box.pause("stopped")
     host.settle()
     backup = hosts.scratch / "backup"
-    sh(
-        f"sync; mkdir {backup}; cd {host.directory}; cp -a --sparse=always catalog.db* pool.img {backup}"
-    )
+    sh(f"sync; mkdir {backup}; cd {host.directory}; cp -a --sparse=always catalog.db* pool.img {backup}")
     # A backup of the last few seconds passes for the present.
     box.out("sleep 6; echo new >/file")
     box.save()

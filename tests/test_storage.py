@@ -78,7 +78,7 @@ def test_loop_file_grows_for_data_that_is_still_in_the_page_cache(another_server
 
 @pytest.fixture
 def small_disk(scratch: Path, request: pytest.FixtureRequest) -> Iterator[Path]:
-    path = scratch / "small"
+    path = scratch / "small-disk"
     sh(f"""mkdir {path}; truncate -s 1200M {path}.img; mkfs.{request.param} -q {path}.img
         mount -o loop {path}.img {path}""")
     yield path

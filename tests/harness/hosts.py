@@ -23,6 +23,9 @@ class Host(Server):
         """The server, its sandboxes and its data directory."""
         self.kill()
         self.gateway.close()
+        self.wipe()
+
+    def wipe(self) -> None:
         if self.directory.exists():
             kernel.wipe(self.directory, self.owner)
             shutil.rmtree(self.directory)

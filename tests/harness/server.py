@@ -41,6 +41,7 @@ class Result:
     stderr: bytes = b""
     code: int | None = None
     reason: str = ""
+    retry: str | None = None
 
 
 class Server:
@@ -131,7 +132,7 @@ class Server:
     def cli(
         self, *arguments: str, check: bool = True, input: bytes = b""
     ) -> subprocess.CompletedProcess[bytes]:
-        env = os.environ | {"HIBERNAL_URL": self.url, "HIBERNAL_API_KEY": KEY}
+        env = os.environ | {"HIBERNAL_URL": self.url, "HIBERNAL_API_KEY": KEY, "E2B_API_KEY": KEY}
         done = subprocess.run([BINARY, *arguments], env=env, input=input, capture_output=True)
         if check and done.returncode != 0:
             raise RuntimeError(f"hibernal {arguments} failed: {done.stderr.decode()}")
@@ -232,6 +233,8 @@ class Box:
             for line in lines:
                 data = line.get("text", "").encode() + base64.b64decode(line.get("base64", ""))
                 match line["type"]:
+                    case "started":
+                        result.retry = line.get("retry")
                     case "stdout" | "terminal":
                         result.stdout += data
                     case "stderr":

@@ -4,7 +4,7 @@
 
 test-lab: test-minio test-vm
 
-test-minio: build $(BASE) $(VENV)/installed target/busybox $(TOOLS)
+test-minio: build $(BASE) $(WHEEL) target/busybox $(TOOLS)
 	$(ISOLATED) $(VENV)/bin/pytest --minio $(or $(TESTS),@tests/lab/minio.txt)
 
 # On a stock kernel with cgroup v2, in an emulated VM.

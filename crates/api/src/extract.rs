@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use hibernal_engine::model::Size;
-use hibernal_engine::{Caller, Cursor, Sandbox};
+use hibernal_engine::{Caller, Cursor, Keyed, Sandbox};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
@@ -18,6 +18,7 @@ use crate::App;
 use crate::refusal::{Refusal, Result};
 
 pub(crate) const API_KEY_HEADER: &str = "x-api-key";
+pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 /// For anything that is parsed whole. Files, archives and stdin are streamed and have no such limit.
 pub(crate) const MAX_MESSAGE: usize = 8 << 20;
 pub(crate) const DEFAULT_PAGE: u32 = 100;
@@ -72,6 +73,21 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Input<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         parse_json(&whole(request.into_body()).await?).map(Self)
+    }
+}
+
+/// A JSON body, and the key with which the request can be retried.
+pub(crate) struct Retriable<T>(pub(crate) T, pub(crate) Option<Keyed>);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Retriable<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let key = request.headers().get(IDEMPOTENCY_KEY).map(|key| String::from_utf8(key.as_bytes().into()));
+        let key = key.transpose().map_err(|_| Refusal::invalid("the Idempotency-Key is not UTF-8"))?;
+        let text = whole(request.into_body()).await?;
+        let keyed = key.map(|key| parse_json(&text).map(|request| Keyed { key, request }));
+        Ok(Self(parse_json(&text)?, keyed.transpose()?))
     }
 }
 

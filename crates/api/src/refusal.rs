@@ -37,9 +37,12 @@ impl From<Error> for Refusal {
             ErrorKind::Invalid | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
             ErrorKind::CannotDump | ErrorKind::Damaged => StatusCode::UNPROCESSABLE_ENTITY,
             ErrorKind::NoSandbox | ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            ErrorKind::AlreadyExists | ErrorKind::Conflict | ErrorKind::Asleep | ErrorKind::Interrupted => {
-                StatusCode::CONFLICT
-            }
+            ErrorKind::AlreadyExists
+            | ErrorKind::OutcomeUnknown
+            | ErrorKind::UnknownVersion
+            | ErrorKind::Conflict
+            | ErrorKind::Asleep
+            | ErrorKind::Interrupted => StatusCode::CONFLICT,
             ErrorKind::PortClosed => StatusCode::BAD_GATEWAY,
             ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,

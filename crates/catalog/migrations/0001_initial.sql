@@ -40,8 +40,10 @@ CREATE TABLE sandboxes (
     created_at BIGINT NOT NULL,
     changed_at BIGINT NOT NULL,
     due_at BIGINT,
+    request_key TEXT,
     record TEXT NOT NULL
 );
+CREATE INDEX sandboxes_by_request ON sandboxes (team, request_key) WHERE request_key IS NOT NULL;
 CREATE UNIQUE INDEX sandboxes_own_their_name ON sandboxes (team, name)
     WHERE name IS NOT NULL AND state <> 'removed' AND state <> 'purged';
 CREATE INDEX sandboxes_by_name ON sandboxes (team, name) WHERE name IS NOT NULL;
@@ -66,9 +68,26 @@ CREATE TABLE commands (
     started_at BIGINT NOT NULL,
     record TEXT NOT NULL,
     outcome TEXT,
+    output_end BIGINT NOT NULL DEFAULT 0,
+    output TEXT,
     PRIMARY KEY (sandbox, id)
 );
 CREATE INDEX commands_by_age ON commands (sandbox, started_at);
+
+-- `changed_at` is set until the store has the row.
+CREATE TABLE operations (
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    key TEXT NOT NULL,
+    stage TEXT NOT NULL,
+    command TEXT,
+    began_at BIGINT NOT NULL,
+    changed_at BIGINT,
+    record TEXT NOT NULL,
+    PRIMARY KEY (sandbox, key)
+);
+CREATE INDEX operations_by_age ON operations (sandbox, began_at, key);
+CREATE INDEX operations_by_stage ON operations (sandbox, stage);
+CREATE INDEX operations_unsaved ON operations (sandbox) WHERE changed_at IS NOT NULL;
 
 CREATE TABLE events (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
@@ -87,10 +106,12 @@ CREATE TABLE snapshots (
     template BIGINT NOT NULL REFERENCES templates (id),
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
+    request_key TEXT,
     record TEXT NOT NULL,
     UNIQUE (team, name)
 );
 CREATE INDEX snapshots_by_age ON snapshots (team, created_at, id);
+CREATE INDEX snapshots_by_request ON snapshots (team, request_key) WHERE request_key IS NOT NULL;
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
 CREATE INDEX snapshots_by_template ON snapshots (template);
 CREATE INDEX snapshots_by_expiry ON snapshots (node, expires_at) WHERE expires_at IS NOT NULL;

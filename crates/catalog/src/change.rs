@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use serde_json::to_string as json;
 use sqlx::{AnyConnection, query};
 
-use crate::Result;
 use crate::model::{
-    ApiKey, Command, Event, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId, State, SubvolumeId,
-    TeamId, Template,
+    ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId,
+    State, SubvolumeId, TeamId, Template,
 };
+use crate::{OperationChange, Result};
 
 #[derive(Debug)]
 pub enum Change {
@@ -41,12 +41,31 @@ pub enum Change {
         sandbox: SandboxId,
         event: Event,
     },
+    /// Adds one with its number, unless the sandbox has that number.
+    PutEvent {
+        sandbox: SandboxId,
+        sequence: u32,
+        event: Event,
+    },
     /// Adds a command or its outcome. Once it has ended it stays so, but a rollback to a memory image can
     /// bring back one that was interrupted.
     PutCommand {
         sandbox: SandboxId,
         command: Command,
     },
+    /// Unless as much is kept already.
+    PutOutput {
+        sandbox: SandboxId,
+        command: CommandId,
+        output: KeptOutput,
+    },
+    /// Drops the output of all but the newest commands, whose text comes to `keep` bytes. This and
+    /// `TrimCommands` spare one that waits for its receipt.
+    TrimOutput {
+        sandbox: SandboxId,
+        keep: u32,
+    },
+    Operations(SandboxId, OperationChange),
     /// Ends every command of the sandbox that has no outcome.
     InterruptCommands {
         sandbox: SandboxId,
@@ -57,7 +76,7 @@ pub enum Change {
         sandbox: SandboxId,
         keep: u32,
     },
-    /// Removes the commands and events of a sandbox.
+    /// Removes the commands of a sandbox, and its events but the last, so that their numbers go on.
     ForgetHistory(SandboxId),
     AddSnapshot(Box<Snapshot>),
     DeleteSnapshot(SnapshotId),
@@ -121,6 +140,29 @@ impl Change {
             )
             .bind(sandbox.as_str())
             .bind(json(event)?),
+            Self::PutEvent { sandbox, sequence, event } => query(
+                "INSERT INTO events (sandbox, sequence, team, record) SELECT id, $2, team, $3 FROM sandboxes WHERE id = $1
+                 ON CONFLICT DO NOTHING",
+            )
+            .bind(sandbox.as_str())
+            .bind(i64::from(*sequence))
+            .bind(json(event)?),
+            Self::PutOutput { sandbox, command, output } => query(
+                "UPDATE commands SET output_end = $3, output = $4 WHERE sandbox = $1 AND id = $2 AND output_end < $3",
+            )
+            .bind(sandbox.as_str())
+            .bind(command.as_str())
+            .bind(output.end as i64)
+            .bind(json(&output.pieces)?),
+            Self::TrimOutput { sandbox, keep } => query(
+                "UPDATE commands SET output = NULL WHERE sandbox = $1 AND id IN (SELECT id FROM
+                 (SELECT id, SUM(LENGTH(output)) OVER (ORDER BY started_at DESC, id) AS total FROM commands
+                  WHERE sandbox = $1 AND output IS NOT NULL) AS sums WHERE total > $2)
+                 AND id NOT IN (SELECT command FROM operations WHERE sandbox = $1 AND stage = 'started')",
+            )
+            .bind(sandbox.as_str())
+            .bind(i64::from(*keep)),
+            Self::Operations(sandbox, change) => return change.apply(sandbox, db).await,
             Self::PutCommand { sandbox, command } => query(
                 "INSERT INTO commands (sandbox, id, team, started_at, record, outcome, service)
                  SELECT id, $2, team, $3, $4, $5, $6 FROM sandboxes WHERE id = $1
@@ -140,17 +182,18 @@ impl Change {
             }
             Self::TrimCommands { sandbox, keep } => query(
                 "DELETE FROM commands WHERE sandbox = $1 AND outcome IS NOT NULL AND started_at <=
-                 (SELECT started_at FROM commands WHERE sandbox = $1 ORDER BY started_at DESC LIMIT 1 OFFSET $2)",
+                 (SELECT started_at FROM commands WHERE sandbox = $1 ORDER BY started_at DESC LIMIT 1 OFFSET $2)
+                 AND id NOT IN (SELECT command FROM operations WHERE sandbox = $1 AND stage = 'started')",
             )
             .bind(sandbox.as_str())
             .bind(i64::from(*keep)),
             Self::ForgetHistory(id) => {
                 query("DELETE FROM commands WHERE sandbox = $1").bind(id.as_str()).execute(&mut *db).await?;
-                query("DELETE FROM events WHERE sandbox = $1").bind(id.as_str())
+                query("DELETE FROM events WHERE sandbox = $1 AND sequence < (SELECT MAX(sequence) FROM events WHERE sandbox = $1)").bind(id.as_str())
             }
             Self::AddSnapshot(snapshot) => query(
-                "INSERT INTO snapshots (id, team, node, name, sandbox, template, created_at, expires_at, record)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+                "INSERT INTO snapshots (id, team, node, name, sandbox, template, created_at, expires_at, record, request_key)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
             )
             .bind(snapshot.id.as_str())
             .bind(snapshot.team.as_str())
@@ -160,7 +203,8 @@ impl Change {
             .bind(snapshot.template.column())
             .bind(snapshot.created_at.as_microsecond())
             .bind(snapshot.expires_at.map(|at| at.as_microsecond()))
-            .bind(json(snapshot)?),
+            .bind(json(snapshot)?)
+            .bind(snapshot.request.as_ref().map(|request| request.key.as_str())),
             Self::DeleteSnapshot(id) => query("DELETE FROM snapshots WHERE id = $1").bind(id.as_str()),
             Self::MarkDisposable(node, id) => {
                 query("INSERT INTO disposable_subvolumes (node, id) VALUES ($1, $2) ON CONFLICT DO NOTHING")
@@ -232,12 +276,13 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
         (id, node, generation, name, state, template, due_at, record, template_name, changed_at,
-         team, created_at, parent)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)";
+         team, created_at, parent, request_key)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)";
     bind_sandbox(insert, sandbox)?
         .bind(sandbox.team.as_str())
         .bind(sandbox.created_at.as_microsecond())
         .bind(sandbox.parent.as_ref().map(SandboxId::as_str))
+        .bind(sandbox.request.as_ref().map(|request| request.key.as_str()))
         .execute(&mut *db)
         .await?;
     for (key, value) in &sandbox.metadata {

@@ -3,6 +3,7 @@
 
 mod change;
 pub mod model;
+mod operations;
 mod query;
 mod saving;
 mod writer;
@@ -15,6 +16,7 @@ use sqlx::migrate::MigrateError;
 use sqlx::{AnyPool, ConnectOptions, Executor};
 
 pub use self::change::{Change, Mark};
+pub use self::operations::OperationChange;
 pub use self::query::{Cursor, Filter};
 pub use self::writer::Survives;
 use self::writer::Writer;
@@ -68,7 +70,7 @@ impl Catalog {
             .test_before_acquire(false)
             .after_connect(|connection, _| {
                 let pragmas =
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
                 Box::pin(async move { connection.execute(pragmas).await.map(drop) })
             })
             .connect(file.create_if_missing(true).to_url_lossy().as_str())
@@ -96,7 +98,17 @@ impl Catalog {
 
     /// Queues a change that nobody should wait for. A crash within the next moment loses it.
     pub async fn defer(&self, change: Change) {
-        self.writer.defer(change).await;
+        self.defer_all(vec![change]).await;
+    }
+
+    /// All are applied or none.
+    pub async fn defer_all(&self, changes: Vec<Change>) {
+        self.writer.defer(changes).await;
+    }
+
+    /// Yields each sandbox that gets an event, once that can be read.
+    pub fn watch_events(&self) -> tokio::sync::broadcast::Receiver<model::SandboxId> {
+        self.writer.events.subscribe()
     }
 
     /// Returns once queries see every change deferred so far.

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use sqlx::{AssertSqlSafe, query_as, query_scalar};
 
 use crate::model::{
-    ApiKey, Command, CommandId, Event, NodeId, Sandbox, SandboxId, Snapshot, StateKind, SubvolumeId, TeamId,
-    Template,
+    ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Sandbox, SandboxId, Snapshot, StateKind,
+    SubvolumeId, TeamId, Template,
 };
 use crate::{Catalog, Result};
 
@@ -200,6 +200,27 @@ impl Catalog {
             .await?
             .map(command)
             .transpose()
+    }
+
+    pub async fn output(&self, sandbox: &SandboxId, id: &CommandId) -> Result<KeptOutput> {
+        let query = query_as("SELECT output_end, output FROM commands WHERE sandbox = $1 AND id = $2");
+        let row = query.bind(sandbox.as_str()).bind(id.as_str()).fetch_optional(&self.pool).await?;
+        let (end, pieces): (i64, Option<String>) = row.unwrap_or_default();
+        Ok(KeptOutput { end: end as u64, pieces: parse(pieces)?.pop().unwrap_or_default() })
+    }
+
+    /// For the newest commands, how much of their output has been seen.
+    pub async fn output_ends(&self, sandbox: &SandboxId, limit: u32) -> Result<Vec<(String, i64)>> {
+        let query = query_as(
+            "SELECT id, output_end FROM commands WHERE sandbox = $1 ORDER BY started_at DESC LIMIT $2",
+        );
+        Ok(query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(&self.pool).await?)
+    }
+
+    /// 0 if it has none.
+    pub async fn last_event(&self, sandbox: &SandboxId) -> Result<u32> {
+        let query = query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events WHERE sandbox = $1");
+        Ok(query.bind(sandbox.as_str()).fetch_one(&self.pool).await.map(|last: i64| last as u32)?)
     }
 
     /// The newest run of a service.

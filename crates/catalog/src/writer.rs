@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use sqlx::AnyConnection;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{broadcast, mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
+use crate::model::SandboxId;
 use crate::{Change, Error, Result};
 
 const QUEUE: usize = 256;
@@ -17,7 +18,10 @@ const LINGER: Duration = Duration::from_millis(100);
 const BALLAST: u64 = 16 << 20;
 
 #[derive(Debug)]
-pub(crate) struct Writer(mpsc::Sender<Job>);
+pub(crate) struct Writer {
+    jobs: mpsc::Sender<Job>,
+    pub(crate) events: broadcast::Sender<SandboxId>,
+}
 
 /// What a commit survives once it has returned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,18 +40,19 @@ struct Job {
 impl Writer {
     pub(crate) fn start(connection: AnyConnection, ballast: PathBuf) -> Self {
         let (jobs, queue) = mpsc::channel(QUEUE);
-        tokio::spawn(run(connection, queue, ballast));
-        Self(jobs)
+        let events = broadcast::Sender::new(QUEUE);
+        tokio::spawn(run(connection, queue, events.clone(), ballast));
+        Self { jobs, events }
     }
 
     pub(crate) async fn commit(&self, changes: Vec<Change>, survives: Survives) -> Result<()> {
         let (done, result) = oneshot::channel();
-        drop(self.0.send(Job { changes, survives, done: Some(done) }).await);
+        drop(self.jobs.send(Job { changes, survives, done: Some(done) }).await);
         result.await.map_err(|_| Error::Other(anyhow!("its writer has stopped")))?
     }
 
-    pub(crate) async fn defer(&self, change: Change) {
-        drop(self.0.send(Job { changes: vec![change], survives: Survives::ServerCrash, done: None }).await);
+    pub(crate) async fn defer(&self, changes: Vec<Change>) {
+        drop(self.jobs.send(Job { changes, survives: Survives::ServerCrash, done: None }).await);
     }
 }
 
@@ -57,7 +62,12 @@ struct Session {
     survives: Option<Survives>,
 }
 
-async fn run(connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ballast: PathBuf) {
+async fn run(
+    connection: AnyConnection,
+    mut queue: mpsc::Receiver<Job>,
+    events: broadcast::Sender<SandboxId>,
+    ballast: PathBuf,
+) {
     let mut has_ballast = take_ballast(&ballast).await;
     let (mut session, mut jobs) = (Session { connection, survives: None }, Vec::new());
     while queue.recv_many(&mut jobs, QUEUE).await > 0 {
@@ -78,6 +88,11 @@ async fn run(connection: AnyConnection, mut queue: mpsc::Receiver<Job>, ballast:
                 Ok(()) => Ok(()),
                 Err(_) => apply(&mut session, std::slice::from_ref(&job)).await,
             };
+            for change in &job.changes {
+                if let Change::AddEvent { sandbox, .. } | Change::PutEvent { sandbox, .. } = change {
+                    drop(events.send(sandbox.clone()));
+                }
+            }
             match (job.done, result) {
                 (Some(done), result) => drop(done.send(result)),
                 (None, Err(error)) => tracing::warn!("cannot keep a record: {error}"),

@@ -15,6 +15,7 @@ const MIN_DISK: Size = Size::mib(16);
 const MAX_PUBLIC_PORTS: usize = 256;
 const MAX_LEFT_OUT: usize = 64;
 const SHORTEST_SAVE_SPAN: Duration = Duration::from_millis(500);
+const MAX_KEY: usize = 255;
 const MAX_NAME: usize = 63;
 const MAX_METADATA_PAIRS: usize = 128;
 const MAX_METADATA_KEY: usize = 256;
@@ -151,6 +152,16 @@ pub(crate) fn check_saving(saving: &SaveSettings) -> Result<()> {
         require(!path.to_string_lossy().contains('*'), || {
             format!("{path:?} is a pattern; name each path to leave out")
         })
+    })
+}
+
+/// Of an operation or a request.
+pub(crate) fn check_key(key: &str) -> Result<()> {
+    require((1..=MAX_KEY).contains(&key.len()), || {
+        format!("a key has from 1 to {MAX_KEY} bytes, and not {}", key.len())
+    })?;
+    require(!key.contains(char::is_control) && key.trim() == key && !matches!(key, "." | ".."), || {
+        format!("{key:?} is no key: one has no control character, no space at either end, and more than dots")
     })
 }
 

@@ -1,13 +1,12 @@
 //! From a disk, and perhaps a memory image, to a guest that answers.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use hibernal_disk::{BootRoom, Kind};
 use hibernal_protocol::{Hello, Request};
-use hibernal_runtime::{Instance, Layers, Limits, Wiring};
+use hibernal_runtime::{Image, Instance, Layers, Limits, Wiring};
 
 use crate::guest::Guest;
 use crate::model::{self, Reason, Recovery, Resources, SandboxId, SubvolumeId};
@@ -43,6 +42,7 @@ impl Plan {
 pub(crate) struct Booted {
     pub(crate) instance: Arc<dyn Instance>,
     pub(crate) guest: Guest,
+    pub(crate) has_memory: bool,
 }
 
 /// A booted sandbox that has no record. Its disk is marked disposable until one claims it.
@@ -85,7 +85,7 @@ impl Engine {
         disk: Scratch,
         shape: Shape,
         resources: Resources,
-        image: Option<Result<PathBuf>>,
+        image: Option<Result<Image>>,
     ) -> Result<Unclaimed> {
         let plan = Plan { id: SandboxId::random(), disk: disk.id, shape, resources };
         let (booted, loss) = match image {
@@ -131,14 +131,14 @@ impl Engine {
             async { Ok(self.network.attach(instance.network_namespace()?, plan.shape.outbound).await?) };
         let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greet(&*instance));
         crash::point("boot.ready");
-        or_stop(ready.map(|((), (), guest)| guest), instance).await
+        or_stop(ready.map(|((), (), guest)| guest), instance, false).await
     }
 
-    /// No process runs before `meanwhile` has succeeded.
+    /// No process runs before `meanwhile` has succeeded. An image that is to stay frozen first loses its operations.
     pub(crate) async fn restore(
         &self,
         plan: &Plan,
-        image: &Path,
+        image: &Image,
         meanwhile: impl Future<Output = Result<()>> + Send,
     ) -> Result<Booted> {
         let (layers, room) = self.open_disk(plan).await?;
@@ -155,14 +155,22 @@ impl Engine {
             .restore(plan.id.as_str(), layers, self.limits(plan.resources), image, wiring)
             .await?;
         crash::point("restore.done");
-        let ready = tokio::try_join!(self.enforce_quota(plan, room), Guest::connect(&*instance));
-        or_stop(ready.map(|((), guest)| guest), instance).await
+        let connect = async {
+            let guest = Guest::connect(&*instance).await?;
+            if image.frozen {
+                guest.disown().await?;
+                instance.thaw().await?;
+            }
+            Ok(guest)
+        };
+        let ready = tokio::try_join!(self.enforce_quota(plan, room), connect);
+        or_stop(ready.map(|((), guest)| guest), instance, true).await
     }
 }
 
-async fn or_stop(guest: Result<Guest>, instance: Arc<dyn Instance>) -> Result<Booted> {
+async fn or_stop(guest: Result<Guest>, instance: Arc<dyn Instance>, has_memory: bool) -> Result<Booted> {
     match guest {
-        Ok(guest) => Ok(Booted { instance, guest }),
+        Ok(guest) => Ok(Booted { instance, guest, has_memory }),
         Err(error) => instance.stop().await.map_err(Into::into).and(Err(error)),
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::Kind;
 use hibernal_protocol::Env;
 use jiff::Timestamp;
@@ -12,12 +12,12 @@ use jiff::Timestamp;
 use crate::admission::{self, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::model::{
-    self, Deadline, DeadlineAction, Event, EventKind, Metadata, NetworkSettings, Reason, Resources,
-    SaveSettings, State, TeamId, TimeLimits, Wake,
+    self, Deadline, DeadlineAction, Event, EventKind, Lineage, Metadata, NetworkSettings, Reason, RequestKey,
+    Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
 };
 use crate::snapshots::Seed;
 use crate::{
-    Caller, Engine, Error, ErrorKind, Result, Sandbox, WantedResources, crash, parse_duration, store,
+    Caller, Engine, Error, ErrorKind, Keyed, Result, Sandbox, WantedResources, crash, parse_duration, store,
 };
 
 /// For a worker that is given none.
@@ -104,9 +104,12 @@ impl NewSandbox {
 /// A request whose names have been looked up.
 #[derive(Debug, Clone)]
 pub(crate) struct Order {
-    pub(crate) team: TeamId,
+    pub(crate) caller: Caller,
     pub(crate) seed: Seed,
     pub(crate) new: NewSandbox,
+    pub(crate) request: Option<RequestKey>,
+    /// The sandbox of which this is a fork, and whose keys it gets as used.
+    pub(crate) heir_of: Option<SandboxId>,
     /// With the count of its resets so far.
     parent: Option<(Sandbox, u32)>,
 }
@@ -118,13 +121,25 @@ impl Order {
 }
 
 impl Engine {
-    pub async fn create(self: &Arc<Self>, caller: &Caller, new: NewSandbox) -> Result<Sandbox> {
+    /// With a key that has made a sandbox before, it returns that one.
+    pub async fn create(
+        self: &Arc<Self>,
+        caller: &Caller,
+        new: NewSandbox,
+        keyed: Option<Keyed>,
+    ) -> Result<Sandbox> {
         let new = self.admit(new)?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
+            let claim = engine.claim_key(&caller.team, keyed, "create").await?;
+            if let Some(made) = engine.made_before(&caller.team, &claim).await?.pop() {
+                return made;
+            }
             let _in_use = engine.template_use.read().await;
             let (seed, ()) = tokio::try_join!(engine.seed(&caller, &new.template), engine.require_room())?;
-            engine.create_from(caller, seed, new).await
+            let resources = engine.grant(new.resources, seed.resources).await?;
+            let request = claim.as_ref().map(|claim| claim.request.clone());
+            engine.fill(Order { request, ..engine.order(caller, seed, new).await? }, resources).await
         })
         .await
     }
@@ -141,14 +156,7 @@ impl Engine {
     }
 
     /// The caller holds `template_use`.
-    pub(crate) async fn create_from(
-        self: &Arc<Self>,
-        caller: Caller,
-        seed: Seed,
-        new: NewSandbox,
-    ) -> Result<Sandbox> {
-        let resources = self.grant(new.resources, seed.resources).await?;
-        let order = self.order(caller, seed, new).await?;
+    async fn fill(self: &Arc<Self>, order: Order, resources: Resources) -> Result<Sandbox> {
         order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
         self.fetch_seed(&order.seed).await?;
         let unclaimed = if order.seed.disk == order.seed.template {
@@ -182,7 +190,7 @@ impl Engine {
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
-        Ok(Order { team: caller.team, seed, new, parent })
+        Ok(Order { caller, seed, new, request: None, heir_of: None, parent })
     }
 
     async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
@@ -198,10 +206,10 @@ impl Engine {
     }
 
     fn describe(&self, unclaimed: &Unclaimed, order: Order, resources: Resources) -> Result<model::Sandbox> {
-        let (Order { team, seed, new, parent }, now) = (order, Timestamp::now());
+        let (Order { caller, seed, new, request, heir_of, parent }, now) = (order, Timestamp::now());
         Ok(model::Sandbox {
             id: unclaimed.plan.id.clone(),
-            team,
+            team: caller.team,
             node: self.node.clone(),
             generation: 1,
             name: new.name,
@@ -229,6 +237,9 @@ impl Engine {
             sealed_env: self.keys.seal(&unclaimed.plan.id, &new.env)?,
             token_rotation: 0,
             boots: 1,
+            oom_kills: 0,
+            lineage: Lineage::after(heir_of.map(|_| seed.spans).unwrap_or_default()),
+            request,
             recovery: unclaimed.loss.clone(),
             created_at: now,
             changed_at: now,
@@ -241,18 +252,20 @@ impl Engine {
         order: Order,
         resources: Resources,
     ) -> Result<Sandbox> {
-        let event =
-            Event { detail: order.seed.origin.clone(), ..Event::now(EventKind::Created, Reason::Requested) };
-        let parent = order.parent.clone();
+        let (detail, by) = (order.seed.origin.clone(), Some(order.caller.name.clone()));
+        let event = Event { detail, by, ..Event::now(EventKind::Created, Reason::Requested) };
+        let (parent, heir_of) = (order.parent.clone(), order.heir_of.clone());
         let recorded = async {
             let record = Arc::new(self.describe(&unclaimed, order, resources)?);
             // The cell and its turn come first, since a list shows the sandbox from the moment of the commit.
             let turn = Sandbox::new(self, self.registry.insert(record.clone())).turn().await;
-            let changes = vec![
+            let mut changes = vec![
                 Change::AddSandbox(record.clone()),
                 Change::UnmarkDisposable(self.node.clone(), record.disk),
                 Change::AddEvent { sandbox: record.id.clone(), event },
             ];
+            let inherit = heir_of.clone().map(|source| OperationChange::Inherit(source, self.saver.tick()));
+            changes.extend(inherit.map(|keys| Change::Operations(record.id.clone(), keys)));
             self.commit_about(store::of_sandbox(&record), changes).await?;
             Ok(turn)
         };
@@ -265,7 +278,7 @@ impl Engine {
         };
         crash::point("create.recorded");
         let (sandbox, record) = (Sandbox::clone(&turn), turn.record());
-        turn.go_live(unclaimed.booted.instance, Some(unclaimed.booted.guest));
+        turn.run_on(unclaimed.booted).await;
         self.schedule.notice(record.due_at());
         tracing::info!(sandbox = %record.id, template = record.template_name, "created");
         // A parent that ended or was reset meanwhile did not see this worker.
@@ -278,6 +291,17 @@ impl Engine {
                 ErrorKind::Conflict,
                 "the worker's parent was removed or reset meanwhile",
             ));
+        }
+        // Its keys went with it, perhaps before they were copied.
+        if let Some(source) = heir_of
+            && self
+                .catalog
+                .sandbox(&source)
+                .await?
+                .is_none_or(|source| matches!(source.state, State::Purged { .. }))
+        {
+            turn.purge(Reason::ParentEnded).await?;
+            return Err(Error::new(ErrorKind::Conflict, "the fork's source was purged meanwhile"));
         }
         Ok(sandbox)
     }

@@ -32,6 +32,10 @@ pub enum ErrorKind {
     CannotDump,
     /// Something in the store is missing, corrupt, or of a newer format.
     Damaged,
+    /// A command with that key may have run, and nothing tells whether it did.
+    OutcomeUnknown,
+    /// A checkpoint has a version that its reader does not understand.
+    UnknownVersion,
     UnknownUser,
     PortClosed,
     DiskFull,

@@ -21,6 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Ports and other calls each get half of the channels, so that a busy port cannot keep commands out.
 const CALLS_OF_A_KIND: usize = MAX_CHANNELS as usize / 2;
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 #[derive(Debug, Clone)]
 pub(crate) struct Guest {
@@ -75,6 +76,12 @@ impl Guest {
         Ok(Call { channel, _slot: slot, _busy: self.busy.clone() })
     }
 
+    /// The workload must be frozen.
+    pub(crate) async fn disown(&self) -> Result<()> {
+        let answer = tokio::time::timeout(PATIENCE, self.call(&Request::Disown)).await;
+        answer.unwrap_or_else(|_| Err(anyhow::anyhow!("the restored guest does not answer").into()))
+    }
+
     pub(crate) async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         self.begin(request).await?.reply().await
     }
@@ -90,7 +97,12 @@ pub struct Call {
 
 impl Call {
     pub(crate) async fn reply<T: DeserializeOwned>(&mut self) -> Result<T> {
-        Ok(frame::receive::<Reply<T>>(&mut self.channel).await.map_err(Error::guest)??)
+        Ok(self.answer().await??)
+    }
+
+    /// The inner error is the guest's refusal, and the outer a failure to hear from it.
+    pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<Reply<T>> {
+        frame::receive(&mut self.channel).await.map_err(Error::guest)
     }
 
     pub(crate) async fn send(&mut self, message: &impl serde::Serialize) -> Result<()> {

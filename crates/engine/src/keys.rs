@@ -30,6 +30,8 @@ const FORMER_ADMIN: &str = "former admin";
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub team: TeamId,
+    /// As events show it.
+    pub name: String,
 }
 
 /// The tokens of a sandbox.
@@ -75,7 +77,9 @@ impl Keys {
 
     async fn load(&self, catalog: &Catalog) -> Result<()> {
         let keys = catalog.keys().await?.into_iter();
-        *self.by_hash.write() = keys.map(|key| (key.hash, Caller { team: key.team })).collect();
+        *self.by_hash.write() = keys
+            .map(|key| (key.hash, Caller { team: key.team, name: format!("key {}", key.name) }))
+            .collect();
         Ok(())
     }
 

@@ -14,8 +14,10 @@ mod hibernator;
 mod import;
 mod janitor;
 mod keys;
+mod locks;
 mod metrics;
 mod registry;
+mod requests;
 mod sandbox;
 mod schedule;
 mod settings;
@@ -28,6 +30,7 @@ mod templates;
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Filter, model};
 use hibernal_disk::Pool;
@@ -50,6 +53,7 @@ pub use self::import::Placement;
 pub use self::keys::{Caller, Token};
 pub use self::metrics::Sample;
 use self::model::{NodeId, Size, StateKind};
+pub use self::requests::Keyed;
 pub use self::sandbox::*;
 pub use self::settings::{Settings, StoreSettings, default_criu, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
@@ -71,6 +75,8 @@ pub struct Engine {
     schedule: schedule::Schedule,
     janitor: Arc<janitor::Janitor>,
     saver: store::Saver,
+    request_locks: locks::Locks<(model::TeamId, String)>,
+    operation_locks: locks::Locks<(model::SandboxId, String)>,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
     hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
@@ -119,9 +125,16 @@ impl Engine {
             Ok(id) => Some(id),
             Err(_) => self.catalog.sandbox_named(&caller.team, reference).await?,
         };
-        let id = id.ok_or_else(|| Error::no_sandbox(reference))?;
-        let found = self.load(&id).await?;
-        if found.belongs_to(caller) { Ok(found) } else { Err(Error::no_sandbox(reference)) }
+        let cell = OptionFuture::from(id.as_ref().map(|id| self.registry.load(id, &self.catalog)))
+            .await
+            .transpose()?;
+        match cell.flatten().map(|cell| Sandbox::new(self, cell)).filter(|found| found.belongs_to(caller)) {
+            Some(found) => Ok(found.asked_by(&caller.name)),
+            None => self
+                .saver
+                .require_complete(format_args!("sandbox {reference:?}"))
+                .and(Err(Error::no_sandbox(reference))),
+        }
     }
 
     /// For requests that carry a sandbox's own token instead of a key, which the caller then has to check.

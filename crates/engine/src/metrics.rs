@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use hibernal_disk::Pool;
 use jiff::Timestamp;
 
-use crate::Engine;
 use crate::model::{Resources, Size, State};
 use crate::registry::Cell;
+use crate::{Engine, Sandbox};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// An hour's worth.
@@ -45,6 +45,9 @@ pub(crate) async fn run(engine: Arc<Engine>) {
             Ok(())
         });
         drop(sampled.await);
+        for cell in engine.registry.cells() {
+            Sandbox::new(&engine, cell).notice_oom_kills();
+        }
     }
 }
 

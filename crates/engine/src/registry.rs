@@ -1,6 +1,6 @@
 //! The sandboxes that are in memory: those with processes, and those that a request is using.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
@@ -36,6 +36,8 @@ pub(crate) struct Cell {
     /// Cancels the dump that is going on in the background, if one is.
     dump: Mutex<Option<CancellationToken>>,
     pub(crate) download: Mutex<Option<(Arc<Progress>, CancellationToken)>>,
+    /// The keys whose receipts a task is seeing to.
+    pub(crate) concluding: Mutex<HashSet<String>>,
     cells: Arc<Cells>,
 }
 
@@ -49,6 +51,8 @@ pub(crate) struct Live {
     pub(crate) guest: Mutex<Option<Guest>>,
     /// The revision of the guest's journal up to which commands are in the catalog.
     pub(crate) recorded: AtomicU64,
+    /// How much output has gone into the catalog.
+    pub(crate) kept_bytes: AtomicU64,
     pub(crate) history: Mutex<History>,
     /// The tasks that look after services, by name.
     pub(crate) keepers: Mutex<HashMap<String, AbortHandle>>,
@@ -80,6 +84,7 @@ impl Registry {
             activity: Arc::default(),
             dump: Mutex::default(),
             download: Mutex::default(),
+            concluding: Mutex::default(),
             cells: self.cells.clone(),
         };
         let cell = Arc::new(cell);

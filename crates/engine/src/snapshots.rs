@@ -7,7 +7,9 @@ use std::sync::Arc;
 use hibernal_catalog::{Change, Cursor};
 use hibernal_protocol::Env;
 
-use crate::model::{MemoryImage, Resources, SandboxId, Services, Snapshot, SubvolumeId, TeamId, Template};
+use crate::model::{
+    MemoryImage, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId, Template,
+};
 use crate::subvolumes::Scratch;
 use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission, store};
 
@@ -23,6 +25,8 @@ pub(crate) struct Seed {
     pub(crate) services: Services,
     pub(crate) env: Env,
     pub(crate) leave_out: BTreeSet<PathBuf>,
+    /// Whose writes the disk has.
+    pub(crate) spans: Vec<Span>,
     /// For the event log.
     pub(crate) origin: Option<String>,
     /// Subvolumes that exist only for the sake of this seed.
@@ -40,6 +44,7 @@ impl Engine {
             services: Services::new(),
             env: Env::new(),
             leave_out: BTreeSet::new(),
+            spans: Vec::new(),
             origin: None,
             _scratch: Arc::default(),
         }
@@ -56,6 +61,7 @@ impl Engine {
             resources: snapshot.resources,
             services: snapshot.services,
             leave_out: snapshot.leave_out,
+            spans: snapshot.spans,
             _scratch: Arc::default(),
         })
     }

@@ -65,6 +65,8 @@ impl Engine {
             schedule: Default::default(),
             janitor: Default::default(),
             saver,
+            request_locks: Default::default(),
+            operation_locks: Default::default(),
             reserved: Default::default(),
             hibernation: Default::default(),
             template_use: Default::default(),

@@ -1,10 +1,10 @@
 //! Subvolumes that no record owns yet. Each is marked disposable before it exists, so a crash leaks none.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_catalog::{Change, Survives};
 use hibernal_disk::Kind;
+use hibernal_runtime::Image;
 
 use crate::janitor::Janitor;
 use crate::model::{MemoryImage, SubvolumeId};
@@ -72,16 +72,17 @@ impl Engine {
     /// A copy keeps its files' times, and so the fingerprint.
     pub(crate) async fn copy_image(&self, image: &MemoryImage) -> Result<(Scratch, MemoryImage)> {
         let copy = self.copy(image.id, Kind::Image).await?;
-        let image = MemoryImage { id: copy.id, ..image.clone() };
+        let image = MemoryImage { id: copy.id, is_copy: true, ..image.clone() };
         Ok((copy, image))
     }
 
     /// Fails for an image that cannot be trusted to fit its disk.
-    pub(crate) async fn open_image(&self, image: &MemoryImage) -> Result<PathBuf> {
+    pub(crate) async fn open_image(&self, image: &MemoryImage) -> Result<Image> {
         if image.opened {
             return Err(anyhow::anyhow!("the processes were lost just as the sandbox was waking").into());
         }
         let MemoryImage { id, fingerprint, .. } = image.clone();
-        self.with_pool(move |pool| pool.open_image(id.0, &fingerprint)).await
+        let directory = self.with_pool(move |pool| pool.open_image(id.0, &fingerprint)).await?;
+        Ok(Image { directory, frozen: image.must_disown() })
     }
 }

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 
+use hibernal_protocol::{Failure, Reply};
+
 const FILE: &str = "/dev/.hibernal/hold";
 const LONGEST_MS: u128 = 24 * 3600 * 1000;
 
@@ -19,12 +21,12 @@ pub(crate) fn until() -> Option<i64> {
     io::read_to_string(file.take(32)).ok()?.parse().ok()
 }
 
-pub(crate) fn command(duration: &str) -> Result<(), String> {
+pub(crate) fn command(duration: &str) -> Reply<()> {
     let duration = humantime::parse_duration(duration).ok();
     let millis = duration
         .map(|duration| duration.as_millis())
         .filter(|millis| *millis <= LONGEST_MS)
-        .ok_or(crate::USAGE)?;
+        .ok_or_else(crate::inside::usage)?;
     fs::write(FILE, (crate::now_ms() + millis as i64).to_string())
-        .map_err(|error| format!("cannot write {FILE}: {error}"))
+        .map_err(|error| Failure::io(format_args!("write {FILE}"), error))
 }

@@ -4,11 +4,13 @@
 //! recent output, and dials ports. Whatever touches the sandbox's files, and so might block or use memory,
 //! runs in a forked [worker] inside the workload's cgroup, where it is charged, limited and frozen.
 
+mod asks;
 mod commands;
 mod files;
 mod hold;
-mod save;
+mod inside;
 mod session;
+mod status;
 mod users;
 mod worker;
 
@@ -19,13 +21,14 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::SystemTime;
 
+use hibernal_protocol::{Failure, FailureKind};
 use rustix::process::WaitOptions;
 use rustix::thread::CapabilitySet;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 
-const USAGE: &str = "usage: hibernal keep-awake DURATION    (such as 10min; at most 24h; 0s ends the hold)
-       hibernal save                   (returns when all that was written is in the store)";
+/// The exit code of a command that finds no such checkpoint.
+const NOT_FOUND: u8 = 3;
 
 /// What outlives a connection to the server.
 #[derive(Default)]
@@ -33,26 +36,15 @@ struct Guest {
     workers: Rc<worker::Workers>,
     commands: commands::Table,
     watchers: files::Watchers,
-    save_requests: save::Requests,
+    asks: Rc<asks::Asks>,
 }
 
 fn main() -> ExitCode {
-    let result = match rustix::process::getpid().is_init() {
-        true => serve().map_err(|error| error.to_string()),
-        false => command(),
-    };
-    result.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
-}
-
-/// What this program does when it is run inside the sandbox.
-fn command() -> Result<(), String> {
-    let arguments: Vec<_> =
-        std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["keep-awake", duration] => hold::command(duration),
-        ["save"] => save::command(),
-        _ => Err(USAGE.into()),
-    }
+    let result =
+        if rustix::process::getpid().is_init() { serve().map_err(Failure::from) } else { inside::run() };
+    let Err(failure) = result else { return ExitCode::SUCCESS };
+    eprintln!("hibernal: {}", failure.message);
+    if failure.kind == FailureKind::NotFound { NOT_FOUND.into() } else { ExitCode::FAILURE }
 }
 
 fn now_ms() -> i64 {

@@ -15,7 +15,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 
-use crate::{Guest, commands, files, hold};
+use crate::{Guest, commands, files, hold, status};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,7 +30,7 @@ pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener) {
         };
         // The socket's name is visible inside the sandbox. Only a peer outside it has no pid here.
         if !socket.peer_cred().is_ok_and(|peer| peer.pid() == Some(0)) {
-            guest.save_requests.add(socket);
+            guest.asks.accept(socket);
             continue;
         }
         if let Some(last) = current.take() {
@@ -76,6 +76,7 @@ async fn answer(guest: &Rc<Guest>, channel: &mut Channel) -> Reply<()> {
         Request::Hello => reply(channel, Hello { version: VERSION }).await,
         Request::Start { spec, until } => commands::start(guest, spec).await?.serve(channel, until).await,
         Request::Attach { command, offset, until } => {
+            guest.commands.until_launched(&command).await;
             guest.commands.find(&command)?.listen(offset)?.serve(channel, until).await
         }
         Request::Input { command, terminal } => {
@@ -90,7 +91,12 @@ async fn answer(guest: &Rc<Guest>, channel: &mut Channel) -> Reply<()> {
         Request::Activity => {
             reply(channel, Activity { held_until_ms: hold::until(), ..guest.commands.activity() }).await
         }
-        Request::AwaitSaveRequest => guest.save_requests.relay(channel).await,
+        Request::AwaitAsk => guest.asks.relay(channel).await,
+        Request::Disown => {
+            guest.commands.disown();
+            reply(channel, ()).await
+        }
+        Request::Status(text) => reply(channel, status::write(&text)?).await,
         Request::Journal { since, follow } => guest.commands.journal(channel, since, follow).await,
         Request::File(request) => files::relay(&guest.workers, request, channel).await,
         Request::CreateWatcher { id, watch } => {

@@ -39,7 +39,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 
 #[derive(Debug)]
 pub(crate) struct Client {
-    http: reqwest::Client,
+    pub(crate) http: reqwest::Client,
     pub(crate) url: String,
     pub(crate) key: String,
 }

@@ -1,4 +1,4 @@
-//! Running a command in a sandbox as if it ran here, and reading its output later.
+//! Running a command in a sandbox as if it ran here.
 
 use std::convert::Infallible;
 use std::io::{self, IsTerminal, Write};
@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use futures_util::{Stream, TryStreamExt};
 use hibernal_api::wire::{self, CommandLine, Exit, NewCommand, Problem, Seconds, Terminal};
+use hibernal_engine::{OPERATION_VARIABLE, Retry};
 use reqwest::{RequestBuilder, Response};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::io::AsyncReadExt;
@@ -37,6 +38,9 @@ pub(crate) struct Setting {
 pub(crate) struct Exec {
     #[command(flatten)]
     setting: Setting,
+    /// Start the command at most once for this key; a retry follows it, or replays its output and exit code
+    #[arg(long, value_name = "KEY")]
+    op: Option<String>,
     /// Print the command's id and return
     #[arg(long, short)]
     detach: bool,
@@ -60,21 +64,11 @@ pub(crate) struct Shell {
     setting: Setting,
 }
 
-#[derive(Debug, Args)]
-pub(crate) struct Logs {
-    id: String,
-    /// As "ps" shows it [default: the newest]
-    command: Option<String>,
-    /// Keep printing until the command ends
-    #[arg(long, short)]
-    follow: bool,
-}
-
 impl Shell {
     pub(crate) async fn run(self, client: &Client) -> Result<u8> {
         let argv = ["/bin/sh", "-c", LOGIN_SHELL].map(String::from).into();
         let tty = io::stdin().is_terminal();
-        Exec { setting: self.setting, detach: false, tty, no_stdin: false, timeout: None, argv }
+        Exec { setting: self.setting, op: None, detach: false, tty, no_stdin: false, timeout: None, argv }
             .run(client)
             .await
     }
@@ -86,7 +80,11 @@ impl Exec {
         let term = client::variable("TERM").filter(|_| self.tty).map(|term| ("TERM".into(), term));
         let request = NewCommand {
             argv: self.argv,
-            env: term.into_iter().chain(env).collect(),
+            env: term
+                .into_iter()
+                .chain(env)
+                .chain(self.op.clone().map(|key| (OPERATION_VARIABLE.into(), key)))
+                .collect(),
             cwd,
             user,
             stdin: !self.detach && !self.no_stdin,
@@ -96,9 +94,17 @@ impl Exec {
         };
         let start = || client.post(&["sandboxes", &sandbox, "commands"]).json(&request);
         let mut lines = client::lines(waking(client, &sandbox, start).await?);
-        let Some(CommandLine::Started { id, .. }) = lines.try_next().await? else {
+        let Some(CommandLine::Started { id, retry, .. }) = lines.try_next().await? else {
             bail!("the command did not start")
         };
+        if retry == Some(Retry::RolledBack) {
+            eprintln!("hibernal: {}", Retry::ROLLED_BACK);
+        }
+        if retry == Some(Retry::Attached) && request.stdin && !self.tty && !io::stdin().is_terminal() {
+            eprintln!(
+                "hibernal: following command {id}, which an earlier try has started; it gets no more input"
+            );
+        }
         if self.detach {
             return print::line(id).map(|()| 0);
         }
@@ -107,41 +113,22 @@ impl Exec {
         let raw = (self.tty && io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
         let exit = tokio::select! {
             exit = relay(lines) => exit,
-            Err(error) = running.feed(self.tty), if request.stdin => Err(error),
+            // The first try has sent the input, or as much of it as there will be.
+            Err(error) = running.feed(self.tty), if request.stdin && (retry.is_none() || self.tty) => Err(error),
             Err(error) = running.forward_signals(self.tty) => Err(error),
         };
         drop(raw);
         match exit {
             Ok(exit) => exit.map(report).context("the command's stream ended early"),
             Err(error) if error.is::<io::Error>() => running.signal(SignalKind::pipe()).await.and(Err(error)),
+            Err(error) if self.op.is_some() => {
+                bail!("{error:#}; it is safe to run this again with the same key")
+            }
             Err(error) => {
                 bail!("{error:#}; if the command still runs, \"hibernal logs -f {sandbox} {id}\" follows it")
             }
         }
     }
-}
-
-impl Logs {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let command = match self.command {
-            Some(command) => command,
-            None => {
-                let newest = client.get(&["sandboxes", &self.id, "commands"]).query(&[("limit", 1)]);
-                newest
-                    .fetch::<Vec<wire::Command>>()
-                    .await?
-                    .pop()
-                    .context("the sandbox has run no command")?
-                    .id
-            }
-        };
-        print_output(client, &self.id, &command, self.follow).await
-    }
-}
-
-pub(crate) async fn print_output(client: &Client, sandbox: &str, command: &str, follow: bool) -> Result<()> {
-    let output = client.get(&["sandboxes", sandbox, "commands", command, "output"]);
-    relay(client::lines(output.query(&[("follow", follow)]).call().await?)).await.map(drop)
 }
 
 /// Whoever types a command for a sandbox wants it awake, even if it does not wake on access.
@@ -159,7 +146,9 @@ pub(crate) async fn waking(
     }
 }
 
-async fn relay(mut lines: impl Stream<Item = Result<CommandLine>> + Unpin) -> Result<Option<Exit>> {
+pub(crate) async fn relay(
+    mut lines: impl Stream<Item = Result<CommandLine>> + Unpin,
+) -> Result<Option<Exit>> {
     while let Some(line) = lines.try_next().await? {
         match line {
             CommandLine::Stdout(chunk) | CommandLine::Terminal(chunk) => {
@@ -177,9 +166,10 @@ async fn relay(mut lines: impl Stream<Item = Result<CommandLine>> + Unpin) -> Re
     Ok(None)
 }
 
-fn report(exit: Exit) -> u8 {
+pub(crate) fn report(exit: Exit) -> u8 {
     match exit.reason.as_str() {
         "timed_out" => eprintln!("hibernal: the command was killed at its timeout"),
+        "interrupted" => eprintln!("hibernal: the sandbox stopped before the command ended"),
         "out_of_memory" => {
             eprintln!("hibernal: the sandbox ran out of memory; \"hibernal resize\" gives it more")
         }

@@ -1,7 +1,10 @@
 //! Commands that report on sandboxes. None wakes one.
 
+use std::future::ready;
+
 use anyhow::Result;
 use clap::Subcommand;
+use futures_util::TryStreamExt;
 use hibernal_api::wire::{self, Event, Sandbox, SandboxPage};
 use hibernal_engine::MAX_PAGE;
 use hibernal_engine::model::{Size, StateKind};
@@ -46,6 +49,12 @@ pub(crate) enum Command {
     /// List what has happened to a sandbox
     Events {
         id: String,
+        /// Keep printing them as they happen; with --json, one object a line
+        #[arg(long, short)]
+        follow: bool,
+        /// Only those after this number
+        #[arg(long, value_name = "N", default_value = "0")]
+        after: u32,
         #[command(flatten)]
         format: Format,
     },
@@ -78,27 +87,32 @@ impl Command {
                 let heading = ["ID", "PID", "USER", "STARTED", "STATUS", "COMMAND"];
                 format.show(&commands, &heading, |all| all.iter().map(command_row).collect())
             }
-            Self::Events { id, format } => {
-                let row = |event: &Event| {
-                    vec![
-                        time(event.at),
-                        words(&event.kind),
-                        words(&event.reason),
-                        event.detail.clone().unwrap_or_default(),
-                    ]
-                };
-                format.show(&events(client, &id).await?, &["TIME", "EVENT", "REASON", "DETAIL"], |all| {
-                    all.iter().map(row).collect()
+            Self::Events { id, follow: false, after, format } => {
+                let heading = ["N", "TIME", "EVENT", "REASON", "BY", "DETAIL"];
+                format.show(&events(client, &id, after).await?, &heading, |all| {
+                    all.iter().map(event_row).collect()
                 })
+            }
+            Self::Events { id, after, format, .. } => {
+                let request = client.get(&["sandboxes", &id, "events", "stream"]).query(&[("after", after)]);
+                client::lines(request.call().await?)
+                    .try_for_each(|event| ready(format.show_line(&event, event_row)))
+                    .await
             }
         }
     }
 }
 
-async fn events(client: &Client, id: &str) -> Result<Vec<Event>> {
+fn event_row(event: &Event) -> Vec<String> {
+    let (by, detail) =
+        (event.by.clone().unwrap_or_else(|| "-".into()), event.detail.clone().unwrap_or_default());
+    vec![event.sequence.to_string(), time(event.at), words(&event.kind), words(&event.reason), by, detail]
+}
+
+async fn events(client: &Client, id: &str, after: u32) -> Result<Vec<Event>> {
     let mut all = Vec::<Event>::new();
     loop {
-        let page = [("after", all.last().map_or(0, |event| event.sequence)), ("limit", MAX_PAGE)];
+        let page = [("after", all.last().map_or(after, |event| event.sequence)), ("limit", MAX_PAGE)];
         let page: Vec<Event> = client.get(&["sandboxes", id, "events"]).query(&page).fetch().await?;
         if page.is_empty() {
             return Ok(all);
@@ -120,10 +134,11 @@ fn sandbox_row(sandbox: &Sandbox) -> Vec<String> {
 }
 
 pub(crate) fn status(command: &wire::Command) -> String {
-    command.exit.as_ref().map_or("running".into(), |exit| match exit.code {
-        Some(code) => format!("{} ({code})", words(&exit.reason)),
-        None => words(&exit.reason),
-    })
+    command.exit.as_ref().map_or("running".into(), ending)
+}
+
+pub(crate) fn ending(exit: &wire::Exit) -> String {
+    exit.code.map_or_else(|| words(&exit.reason), |code| format!("{} ({code})", words(&exit.reason)))
 }
 
 pub(crate) fn command_line(argv: &[String]) -> String {

@@ -12,6 +12,7 @@ use hibernal_engine::parse_duration;
 use reqwest::{Method, RequestBuilder};
 
 use crate::client::{self, Call, Client};
+use crate::operations::Once;
 use crate::print;
 use crate::saves::Saving;
 
@@ -101,6 +102,8 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct Create {
+    #[command(flatten)]
+    once: Once,
     /// A template, a snapshot, or SANDBOX@POINT with a save or a time [default: base]
     #[arg(long, short)]
     template: Option<String>,
@@ -270,7 +273,7 @@ impl Command {
         let act = |id: &str, verb| client.post(&["sandboxes", id, verb]);
         match self {
             Self::Create(create) => {
-                let request = client.post(&["sandboxes"]).json(&create.request());
+                let request = create.once.apply(client.post(&["sandboxes"])).json(&create.request());
                 print::line(print::patiently("Creating", request.fetch::<Sandbox>()).await?.id)
             }
             Self::Pause { targets, to } => {

@@ -1,12 +1,16 @@
 //! The `hibernal` command: the server, and a client of its native API.
 
+mod checkpoints;
 mod client;
 mod config;
 mod copy;
+mod drill;
 mod exec;
 mod inspect;
 mod lifecycle;
+mod logs;
 mod machine;
+mod operations;
 mod print;
 mod saves;
 mod serve;
@@ -21,11 +25,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use hibernal_api::wire::Problem;
 
-use self::client::{Client, Location};
+use self::client::{Client, Location, Refused};
 
 /// The exit code of `exec` when Hibernal failed, and not the command.
 const EXEC_FAILED: u8 = 125;
+/// That of `exec` when a command with that key may have run before, and so was not run.
+const OUTCOME_UNKNOWN: u8 = 123;
 /// As if killed by SIGPIPE.
 const PIPE_CLOSED: u8 = 141;
 
@@ -51,6 +58,8 @@ enum Command {
     Doctor(print::Format),
     #[command(flatten)]
     Remote(Remote),
+    /// Test that work survives pauses and failures, on this server or with any other provider
+    Drill(Box<drill::Options>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -67,8 +76,14 @@ enum Remote {
     Exec(exec::Exec),
     /// Open an interactive shell
     Shell(exec::Shell),
-    /// Print a command's output
-    Logs(exec::Logs),
+    #[command(flatten)]
+    Logs(logs::Command),
+    /// List and settle commands that were run with a key
+    #[command(subcommand)]
+    Op(operations::Command),
+    /// Read and write the documents in which an agent notes its progress; works inside a sandbox too
+    #[command(subcommand)]
+    Checkpoint(checkpoints::Command),
     /// Copy a file or directory to, from or between sandboxes
     Cp(copy::Copy),
     #[command(flatten)]
@@ -97,7 +112,10 @@ fn main() -> ExitCode {
     )]
     drop(rustls::crypto::ring::default_provider().install_default());
     let arguments = Arguments::parse();
-    let passes_code = matches!(arguments.command, Command::Remote(Remote::Exec(_) | Remote::Shell(_)));
+    let passes_code = matches!(
+        arguments.command,
+        Command::Remote(Remote::Exec(_) | Remote::Shell(_) | Remote::Logs(logs::Command::Wait { .. }))
+    );
     match run(arguments) {
         Ok(code) => ExitCode::from(code),
         Err(error)
@@ -109,12 +127,17 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             eprintln!("hibernal: {}", print::harmless_lines(&format!("{error:#}")));
-            ExitCode::from(if passes_code { EXEC_FAILED } else { 1 })
+            ExitCode::from(match passes_code {
+                true if Refused::has_code(&error, Problem::OUTCOME_UNKNOWN) => OUTCOME_UNKNOWN,
+                true => EXEC_FAILED,
+                false => 1,
+            })
         }
     }
 }
 
 fn run(arguments: Arguments) -> Result<u8> {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match arguments.command {
         Command::Serve(options) => serve::run(config::resolve(*options, arguments.location)?)?,
         Command::Doctor(format) => machine::doctor(format)?,
@@ -123,8 +146,9 @@ fn run(arguments: Arguments) -> Result<u8> {
             clap_complete::generate(shell, &mut Arguments::command(), "hibernal", &mut script);
             print::line(String::from_utf8(script)?)?;
         }
+        Command::Drill(options) => runtime()?.block_on(options.run(&arguments.location))?,
         Command::Remote(command) => {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = runtime()?;
             let code = runtime.block_on(run_remote(&Client::new(&arguments.location)?, command));
             // A read of stdin cannot be cancelled.
             runtime.shutdown_background();
@@ -141,7 +165,9 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Status(format) => machine::status(client, format).await?,
         Remote::Env => machine::env(client).await?,
         Remote::Lifecycle(command) => command.run(client).await?,
-        Remote::Logs(logs) => logs.run(client).await?,
+        Remote::Logs(command) => return command.run(client).await,
+        Remote::Checkpoint(command) => return command.run(client).await,
+        Remote::Op(command) => command.run(client).await?,
         Remote::Cp(copy) => copy.run(client).await?,
         Remote::Inspect(command) => command.run(client).await?,
         Remote::Snapshots(command) => command.run(client).await?,

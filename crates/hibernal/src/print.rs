@@ -42,6 +42,19 @@ impl Format {
         if table.is_empty() { Ok(()) } else { line(table.trim_fmt()) }
     }
 
+    /// Prints one line, for a list that has no end.
+    pub(crate) fn show_line<T: Serialize>(
+        self,
+        value: &T,
+        cells: impl FnOnce(&T) -> Vec<String>,
+    ) -> Result<()> {
+        line(if self.json {
+            serde_json::to_string(value)?
+        } else {
+            harmless(cells(value).join("  ").trim_end())
+        })
+    }
+
     /// Prints `value`, or a line for each of its facts that is present.
     pub(crate) fn show_facts<T: Serialize>(
         self,

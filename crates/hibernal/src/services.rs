@@ -5,8 +5,9 @@ use clap::{Args, Subcommand};
 use hibernal_api::wire::{NewService, Service};
 
 use crate::client::{Call, Client};
-use crate::exec::{print_output, waking};
+use crate::exec::waking;
 use crate::inspect::{command_line, status};
+use crate::logs::print_output;
 use crate::print::{Format, time};
 
 #[derive(Debug, Subcommand)]
@@ -86,7 +87,7 @@ impl Command {
                     .await?
                     .run
                     .context("the service has not run yet")?;
-                print_output(client, &which.id, &run.id, follow).await
+                print_output(client, &which.id, &run.id, follow, 0).await
             }
             Self::Restart(which) => {
                 let Service { argv, cwd, user, .. } = client.get(&which.path()).fetch().await?;

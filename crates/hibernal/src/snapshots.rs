@@ -8,6 +8,7 @@ use hibernal_api::wire::{
 
 use crate::client::{self, Call, Client};
 use crate::lifecycle::{Mortality, seconds};
+use crate::operations::Once;
 use crate::print::{self, Format, time};
 
 #[derive(Debug, Subcommand)]
@@ -24,6 +25,8 @@ pub(crate) enum Command {
         no_memory: bool,
         #[command(flatten)]
         mortality: Mortality,
+        #[command(flatten)]
+        once: Once,
     },
     /// Go back to an earlier point, and print the id of a snapshot that undoes this
     Rollback {
@@ -64,6 +67,8 @@ pub(crate) struct Take {
     /// Remove the snapshot after this long
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     expires: Option<Seconds>,
+    #[command(flatten)]
+    once: Once,
     #[command(subcommand)]
     manage: Option<Manage>,
 }
@@ -89,12 +94,12 @@ impl Command {
         let act = |id: &str, verb| client.post(&["sandboxes", id, verb]);
         match self {
             Self::Snapshot(Take { manage: Some(manage), .. }) => manage.run(client).await,
-            Self::Snapshot(Take { id, name, no_memory, expires, .. }) => {
+            Self::Snapshot(Take { id, name, no_memory, expires, once, .. }) => {
                 let new = NewSnapshot { name, memory: Some(!no_memory), expires_after_seconds: expires };
-                let request = act(&id.context("name a sandbox")?, "snapshots").json(&new);
+                let request = once.apply(act(&id.context("name a sandbox")?, "snapshots")).json(&new);
                 print::line(print::patiently("Taking the snapshot", request.fetch::<Snapshot>()).await?.id)
             }
-            Self::Fork { id, count, no_memory, mortality } => {
+            Self::Fork { id, count, no_memory, mortality, once } => {
                 let (lifetime_seconds, worker) = mortality.split();
                 let fork = Fork {
                     count: Some(count),
@@ -103,7 +108,8 @@ impl Command {
                     worker,
                     ..Fork::default()
                 };
-                let forks: Forks = print::patiently("Forking", act(&id, "fork").json(&fork).fetch()).await?;
+                let forks: Forks =
+                    print::patiently("Forking", once.apply(act(&id, "fork")).json(&fork).fetch()).await?;
                 forks.sandboxes.iter().try_for_each(|fork| print::line(&fork.id))?;
                 ensure!(
                     forks.errors.is_empty(),

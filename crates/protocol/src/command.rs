@@ -21,6 +21,8 @@ pub struct CommandSpec {
     pub tag: Option<String>,
     /// The declared service of which this is a run.
     pub service: Option<String>,
+    /// The key of the operation that this is.
+    pub operation: Option<String>,
     pub input: Input,
     pub timeout: Option<Timeout>,
 }
@@ -95,6 +97,11 @@ pub struct CommandInfo {
     pub tag: Option<String>,
     /// The declared service of which this is a run.
     pub service: Option<String>,
+    /// Absent again once the command is disowned.
+    pub operation: Option<String>,
+    /// Of all its streams so far.
+    #[serde(default)]
+    pub output_bytes: u64,
     pub started_at_ms: i64,
     pub exit: Option<Exit>,
     /// The place of this command's last change among all starts and exits since the guest booted.
@@ -140,6 +147,7 @@ pub struct Attached {
     pub pid: u32,
     /// Where the output that follows begins, counting the bytes of all streams together.
     pub offset: u64,
+    pub operation: Option<String>,
     pub exit: Option<Exit>,
 }
 

@@ -7,8 +7,8 @@
 use std::io::{self, ErrorKind};
 
 use bytes::Bytes;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The largest payload that either side accepts.
@@ -18,7 +18,8 @@ pub const CHUNK: usize = 64 << 10;
 const HEADER: usize = 5;
 
 /// Which of a command's outputs a data frame holds. All other data travels as `Main`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Stream {
     Main = 1,
     Stderr = 2,
@@ -110,6 +111,10 @@ pub mod blocking {
 
     pub fn send_data(mut to: impl Write, data: &[u8]) -> io::Result<()> {
         data.chunks(CHUNK).try_for_each(|chunk| to.write_all(&encode(Stream::Main as u8, chunk)?))
+    }
+
+    pub fn receive<M: DeserializeOwned>(from: impl Read) -> io::Result<M> {
+        next(from)?.into_message()
     }
 
     pub fn next<M: DeserializeOwned>(mut from: impl Read) -> io::Result<Frame<M>> {

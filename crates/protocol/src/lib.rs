@@ -49,9 +49,12 @@ pub enum Request {
     Journal { since: u64, follow: bool },
     /// `<- Reply<Activity>`
     Activity,
-    /// `<- Reply<()>` once something in the sandbox asks for a save. `-> Reply<String>`: its id, or why there is none.
-    /// `<- Reply<()>`
-    AwaitSaveRequest,
+    /// `<- Reply<Ask>` once something in the sandbox asks. `-> Reply<String>`, which is passed on. `<- Reply<()>`
+    AwaitAsk,
+    /// Kills every command that is an operation and still runs, and makes none count as one. `<- Reply<()>`
+    Disown,
+    /// Replaces the status file with this text. `<- Reply<()>`
+    Status(String),
     /// See [`FileOp`].
     File(FileRequest),
     /// Starts a watch that stays in the guest under `id`. `<- Reply<()>`
@@ -67,6 +70,31 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
+}
+
+/// What a program inside a sandbox can ask of the server.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ask {
+    Save,
+    PutCheckpoint { name: String, version: u32, document: String },
+    GetCheckpoint { name: String, accept: Vec<u32> },
+    ListCheckpoints,
+}
+
+/// The most that a checkpoint's document holds.
+pub const MAX_CHECKPOINT: usize = 256 << 10;
+
+/// The rule for documents, which a guest has to apply before it can send one.
+pub fn checkpoint_text(bytes: Vec<u8>) -> Reply<String> {
+    let unfit = |message| Failure::new(FailureKind::Invalid, message);
+    if bytes.len() > MAX_CHECKPOINT {
+        return Err(unfit(format!(
+            "a checkpoint has at most {} KiB; keep the rest in files",
+            MAX_CHECKPOINT >> 10
+        )));
+    }
+    String::from_utf8(bytes).map_err(|_| unfit("a checkpoint is text in UTF-8".into()))
 }
 
 /// What keeps a sandbox awake, of the things that only its guest can see. Services do not count.

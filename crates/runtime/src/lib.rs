@@ -39,6 +39,14 @@ pub struct Usage {
     pub network_bytes: u64,
 }
 
+/// A memory image that is to be restored.
+#[derive(Debug, Clone)]
+pub struct Image {
+    pub directory: PathBuf,
+    /// Leaves the workload frozen before any of it has run, even if the server dies meanwhile.
+    pub frozen: bool,
+}
+
 /// Sets up the network namespace that it is given. No restored process runs before it has succeeded.
 pub type Wiring<'a> =
     Box<dyn FnOnce(OwnedFd) -> Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>> + Send + 'a>;
@@ -55,7 +63,7 @@ pub trait Runtime: Debug + Send + Sync {
         name: &str,
         layers: Layers,
         limits: Limits,
-        image: &Path,
+        image: &Image,
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>>;
 
@@ -101,6 +109,9 @@ pub trait Instance: Debug + Send + Sync {
     async fn set_limits(&self, limits: Limits) -> Result<()>;
 
     fn usage(&self) -> Result<Usage>;
+
+    /// How many of its processes the kernel has killed for lack of memory.
+    fn oom_kills(&self) -> Result<u64>;
 
     /// False from the moment the guest starts to end, which may be long before `ended` if it is frozen.
     fn is_alive(&self) -> bool;

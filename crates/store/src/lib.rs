@@ -11,6 +11,7 @@ mod commit;
 mod compact;
 mod error;
 mod generation;
+mod log;
 mod packs;
 mod reader;
 mod restore;

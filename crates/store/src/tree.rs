@@ -331,7 +331,7 @@ mod tests {
             assert!(found.concat().into_iter().eq(model.clone()), "round {round}");
             let mut cursor = Cursor::new(root);
             for _ in 0..200 {
-                let (sought, exclusive) = (key(random.random_range(..20_000)), random.random());
+                let (sought, exclusive) = (key(random.random_range(..20_000)), random.random::<bool>());
                 let mut later =
                     model.range(sought.clone()..).filter(|(key, _)| !exclusive || **key != sought);
                 let expected = later.next().filter(|(key, _)| key.file == sought.file);

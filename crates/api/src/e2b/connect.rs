@@ -52,6 +52,9 @@ impl Error {
                 ("unauthenticated", StatusCode::UNAUTHORIZED)
             }
             (Some(ErrorKind::AlreadyExists), _) => ("already_exists", StatusCode::CONFLICT),
+            (Some(ErrorKind::OutcomeUnknown | ErrorKind::Conflict), _) => {
+                ("failed_precondition", StatusCode::BAD_REQUEST)
+            }
             (Some(ErrorKind::Exhausted), _) => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
             (_, StatusCode::NOT_FOUND) => ("not_found", StatusCode::NOT_FOUND),
             (_, StatusCode::SERVICE_UNAVAILABLE) => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),

@@ -78,7 +78,12 @@ pub(crate) fn presents(sandbox: &Sandbox, token: Token, headers: &HeaderMap) -> 
 }
 
 async fn find(app: &App, target: &Target) -> Result<Sandbox> {
-    Ok(app.engine.sandbox_of_any_team(&target.sandbox).await?.present()?)
+    Ok(app
+        .engine
+        .sandbox_of_any_team(&target.sandbox)
+        .await?
+        .present()?
+        .asked_by("a client of its envd or ports"))
 }
 
 /// Answers a request for any port but envd's.

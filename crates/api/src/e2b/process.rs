@@ -13,7 +13,7 @@ use hibernal_engine::protocol::frame::Stream;
 use hibernal_engine::protocol::{
     self, CommandInfo, Control, Env, Exit, ExitReason, ExitStatus, Scope, Selector, TerminalSize, Until,
 };
-use hibernal_engine::{Attachment, Error, NewCommand, Output};
+use hibernal_engine::{Attachment, Error, ErrorKind, NewCommand, Output, Retry};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -130,10 +130,22 @@ async fn attach(session: Session, pace: Pace, Opening(request): Opening<Selectio
 
 fn events(attachment: Attachment, pace: Pace) -> Response {
     let started = stream::iter([Ok(json!({ "start": { "pid": attachment.pid } }))]);
-    let events = started.chain(attachment.output.map(|output| event(output?)));
+    let warning = (attachment.retry == Some(Retry::RolledBack)).then(|| Ok(remark(Retry::ROLLED_BACK)));
+    let output = attachment.output.map(move |output| match output? {
+        Output::Lost { offset: 0, length } if attachment.retry.is_some() => {
+            Ok(remark(&format!("the first {length} bytes of output are no longer kept")))
+        }
+        output => event(output),
+    });
+    let events = started.chain(stream::iter(warning)).chain(output);
     pace.respond(events.map_ok(|event| json!({ "event": event })), || {
         Ok(json!({ "event": { "keepalive": {} } }))
     })
+}
+
+/// The protocol has no other place for what a retry has to be told.
+fn remark(text: &str) -> Value {
+    json!({ "data": { "stderr": BASE64_STANDARD.encode(format!("hibernal: {text}\n")) } })
 }
 
 fn event(output: Output) -> Result<Value> {
@@ -152,6 +164,7 @@ fn event(output: Output) -> Result<Value> {
                 "this client stopped reading while another was waiting, and missed {length} bytes of output"
             ),
         )),
+        Output::Interrupted(_) => Err(Error::new(ErrorKind::Interrupted, "the sandbox was stopped").into()),
         Output::Exited(exit) if exit.reason == ExitReason::TimedOut => Err(connect::deadline_exceeded()),
         Output::Exited(exit) => Ok(json!({ "end": end(exit) })),
     }

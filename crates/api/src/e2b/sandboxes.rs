@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::create::{Create, depth, resources, retention, seconds};
 use super::describe;
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, comma_separated, cursor};
+use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
@@ -39,9 +39,9 @@ pub(super) fn routes() -> Router<App> {
 async fn create<const TIMEOUT: u32>(
     State(app): State<App>,
     Key(caller): Key,
-    Input(request): Input<Create>,
+    Retriable(request, keyed): Retriable<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let sandbox = app.engine.create(&caller, request.translate(TIMEOUT, &app.config)?).await?;
+    let sandbox = app.engine.create(&caller, request.translate(TIMEOUT, &app.config)?, keyed).await?;
     Ok((StatusCode::CREATED, Json(describe::handle(&app, &sandbox))))
 }
 

@@ -14,7 +14,7 @@ use super::create::{bare_name, seconds};
 use super::describe;
 use super::sandboxes::paged;
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, cursor};
+use crate::extract::{DEFAULT_PAGE, Key, Named, Query, Retriable, cursor};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
@@ -36,11 +36,14 @@ struct Create {
     memory: Option<bool>,
 }
 
-async fn create(Named(sandbox): Named, Input(request): Input<Create>) -> Result<(StatusCode, Json<Value>)> {
+async fn create(
+    Named(sandbox): Named,
+    Retriable(request, keyed): Retriable<Create>,
+) -> Result<(StatusCode, Json<Value>)> {
     let name = request.name.map(|name| bare_name(&name).into());
     let new =
         NewSnapshot { name, replace: true, memory: request.memory.unwrap_or(true), expires_after: None };
-    Ok((StatusCode::CREATED, Json(describe(&sandbox.snapshot(new).await?))))
+    Ok((StatusCode::CREATED, Json(describe(&sandbox.snapshot(new, keyed).await?))))
 }
 
 #[derive(Deserialize)]
@@ -99,18 +102,15 @@ struct Forks {
 async fn fork(
     State(app): State<App>,
     Named(sandbox): Named,
-    Input(request): Input<Forks>,
+    Retriable(request, keyed): Retriable<Forks>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let sandbox = sandbox.present()?;
     sandbox.require_running().map_err(|error| Refusal::new(StatusCode::CONFLICT, error.message))?;
     let timeout = Some(seconds(request.timeout.unwrap_or(15)));
-    let forks = sandbox.fork(Fork {
-        count: request.count.unwrap_or(1),
-        memory: None,
-        timeout,
-        lifetime: None,
-        worker: None,
-    });
+    let forks = sandbox.fork(
+        Fork { count: request.count.unwrap_or(1), memory: None, timeout, lifetime: None, worker: None },
+        keyed,
+    );
     let results = forks.await?.into_iter().map(|fork| match fork.map_err(Refusal::from) {
         Ok(fork) => json!({ "sandbox": describe::handle(&app, &fork) }),
         Err(refusal) => json!({ "error": super::error(refusal.status, &refusal.message).1 }),

@@ -1,21 +1,23 @@
 //! Commands.
 
+use std::future::ready;
+
 use axum::Json;
 use axum::extract::{Path, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hibernal_engine::protocol::{self, Control, Scope, Selector, Until};
-use hibernal_engine::{Attachment, Sandbox};
+use hibernal_engine::{Attachment, Keyed, OPERATION_VARIABLE, Sandbox};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::wire::{Command, CommandLine, NewCommand, Signal, Terminal};
-use super::{LINES, lines};
-use crate::extract::{DEFAULT_PAGE, Input, Named, Query};
-use crate::refusal::Result;
+use super::{Idempotency, LINES, lines};
+use crate::extract::{DEFAULT_PAGE, Input, Named, Query, Retriable};
+use crate::refusal::{Refusal, Result};
 use crate::{App, body};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -23,6 +25,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(run_command, list_commands))
         .routes(routes!(get_command))
         .routes(routes!(read_output))
+        .routes(routes!(wait_for_exit))
         .routes(routes!(write_input))
         .routes(routes!(send_signal))
         .routes(routes!(resize_terminal))
@@ -33,18 +36,27 @@ struct Which {
     command: String,
 }
 
-fn follow(Attachment { id, pid, output, .. }: Attachment) -> Response {
-    lines(stream::iter([Ok(CommandLine::Started { id, pid })]).chain(output.map_ok(CommandLine::from)))
+fn follow(Attachment { id, pid, retry, output, .. }: Attachment) -> Response {
+    lines(stream::iter([Ok(CommandLine::Started { id, pid, retry })]).chain(output.map_ok(CommandLine::from)))
 }
 
 /// Run a command
 ///
-/// The stream ends when the process does, even if it leaves children in the background.
+/// The stream ends when the process does, even if it leaves children in the background. With a key, the command
+/// starts at most once, and its end is sent only when its receipt and files are saved.
 #[utoipa::path(
-    post, path = "/api/sandboxes/{id}/commands", request_body = NewCommand,
+    post, path = "/api/sandboxes/{id}/commands", request_body = NewCommand, params(Idempotency),
     responses((status = OK, content_type = LINES, body = CommandLine)),
 )]
-async fn run_command(Named(sandbox): Named, Input(request): Input<NewCommand>) -> Result<Response> {
+async fn run_command(
+    Named(sandbox): Named,
+    Retriable(mut request, keyed): Retriable<NewCommand>,
+) -> Result<Response> {
+    if let Some(Keyed { key, .. }) = keyed
+        && request.env.insert(OPERATION_VARIABLE.into(), key.clone()).is_some_and(|other| other != key)
+    {
+        return Err(Refusal::invalid(format!("the Idempotency-Key differs from {OPERATION_VARIABLE}")));
+    }
     let command = hibernal_engine::NewCommand {
         argv: request.argv,
         env: request.env,
@@ -114,6 +126,18 @@ async fn read_output(
 ) -> Result<Response> {
     let until = if query.follow { Until::Exit } else { Until::Now };
     Ok(follow(sandbox.attach(Selector::Id(which.command), Some(query.offset), until).await?))
+}
+
+/// Wait for a command to end
+#[utoipa::path(
+    get, path = "/api/sandboxes/{id}/commands/{command}/exit",
+    responses((status = OK, content_type = LINES, body = CommandLine)),
+)]
+async fn wait_for_exit(Named(sandbox): Named, Path(which): Path<Which>) -> Result<Response> {
+    let output = sandbox.attach(Selector::Id(which.command), None, Until::Exit).await?.output;
+    Ok(lines(
+        output.map_ok(CommandLine::from).try_filter(|line| ready(matches!(line, CommandLine::Exited(_)))),
+    ))
 }
 
 #[derive(Deserialize, IntoParams)]

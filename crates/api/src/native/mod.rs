@@ -1,7 +1,10 @@
 //! The native API, under `/api`: all that Hibernal can do.
 
+mod checkpoints;
 mod commands;
+mod events;
 mod files;
+mod operations;
 mod ports;
 mod sandboxes;
 mod saves;
@@ -22,9 +25,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use hibernal_engine::Error;
 use serde::Serialize;
-use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa::{IntoParams, OpenApi};
 use utoipa_axum::router::OpenApiRouter;
 
 use self::wire::{Interlude, Problem};
@@ -45,6 +48,15 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 )]
 struct Document;
 
+#[derive(IntoParams)]
+#[into_params(parameter_in = Header)]
+#[expect(dead_code, reason = "it only describes a header")]
+struct Idempotency {
+    /// Up to 255 bytes. A request that is repeated with it is carried out once; another request with it is a conflict.
+    #[param(rename = "Idempotency-Key")]
+    key: Option<String>,
+}
+
 pub(crate) fn router(app: &App) -> Router {
     let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(server::routes())
@@ -53,6 +65,9 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(saves::routes())
         .merge(store::routes())
         .merge(commands::routes())
+        .merge(operations::routes())
+        .merge(checkpoints::routes())
+        .merge(events::routes())
         .merge(services::routes())
         .merge(files::routes())
         .merge(ports::routes())

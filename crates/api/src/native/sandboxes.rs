@@ -12,12 +12,13 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Idempotency;
 use super::wire::{
-    Awake, Deadline, Event, Hold, NewSandbox, OnDeadline, Pause, Resize, Resume, Sample, Sandbox,
-    SandboxPage, Settings,
+    Awake, Deadline, Hold, NewSandbox, OnDeadline, Pause, Resize, Resume, Sample, Sandbox, SandboxPage,
+    Settings,
 };
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, comma_separated, cursor};
+use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
 /// Development servers such as Vite refuse host names that they do not know.
@@ -33,7 +34,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(resize))
         .routes(routes!(set_deadline))
         .routes(routes!(undelete))
-        .routes(routes!(list_events))
         .routes(routes!(get_metrics))
 }
 
@@ -81,13 +81,13 @@ pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
 }
 
 /// Create a sandbox
-#[utoipa::path(post, path = "/api/sandboxes", request_body = NewSandbox, responses((status = CREATED, body = Sandbox)))]
+#[utoipa::path(post, path = "/api/sandboxes", request_body = NewSandbox, params(Idempotency), responses((status = CREATED, body = Sandbox)))]
 async fn create_sandbox(
     State(app): State<App>,
     Key(caller): Key,
-    Input(request): Input<NewSandbox>,
+    Retriable(request, keyed): Retriable<NewSandbox>,
 ) -> Result<(StatusCode, Json<Sandbox>)> {
-    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, translate(request)).await?).await))
+    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, translate(request), keyed).await?).await))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -236,34 +236,6 @@ async fn set_deadline(Named(sandbox): Named, Input(request): Input<Deadline>) ->
 async fn undelete(Named(sandbox): Named) -> Result<Json<Sandbox>> {
     sandbox.undelete().await?;
     Ok(describe(&sandbox).await)
-}
-
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-struct EventPage {
-    /// The sequence number of the last event seen.
-    #[serde(default)]
-    after: u32,
-    /// From 1 to 1000; 100 by default.
-    limit: Option<u32>,
-}
-
-/// List what has happened to a sandbox, oldest first
-#[utoipa::path(get, path = "/api/sandboxes/{id}/events", params(EventPage), responses((status = OK, body = [Event])))]
-async fn list_events(Named(sandbox): Named, Query(page): Query<EventPage>) -> Result<Json<Vec<Event>>> {
-    let events = sandbox.events(page.after, page.limit.unwrap_or(DEFAULT_PAGE)).await?.into_iter();
-    Ok(Json(
-        events
-            .map(|(sequence, event)| Event {
-                sequence,
-                at: event.at,
-                kind: event.kind,
-                reason: event.reason,
-                detail: event.detail,
-            })
-            .collect(),
-    ))
 }
 
 /// Get the last hour's samples, taken every 5 s while the sandbox runs

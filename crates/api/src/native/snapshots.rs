@@ -9,12 +9,13 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::Idempotency;
 use super::sandboxes::describe;
 use super::wire::{
     Diff, Fork, Forks, NewSnapshot, Problem, Reset, Rollback, RolledBack, Sandbox, Snapshot, SnapshotPage,
 };
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, cursor};
+use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, cursor};
 use crate::refusal::Result;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -32,12 +33,12 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 ///
 /// The sandbox stays in the state that it is in. To start a sandbox from the snapshot, give it as `template`.
 #[utoipa::path(
-    post, path = "/api/sandboxes/{id}/snapshots", request_body = NewSnapshot,
+    post, path = "/api/sandboxes/{id}/snapshots", request_body = NewSnapshot, params(Idempotency),
     responses((status = CREATED, body = Snapshot)),
 )]
 async fn create_snapshot(
     Named(sandbox): Named,
-    Input(request): Input<NewSnapshot>,
+    Retriable(request, keyed): Retriable<NewSnapshot>,
 ) -> Result<(StatusCode, Json<Snapshot>)> {
     let new = hibernal_engine::NewSnapshot {
         name: request.name,
@@ -45,7 +46,7 @@ async fn create_snapshot(
         memory: request.memory.unwrap_or(true),
         expires_after: request.expires_after_seconds.map(Into::into),
     };
-    Ok((StatusCode::CREATED, Json(sandbox.snapshot(new).await?.into())))
+    Ok((StatusCode::CREATED, Json(sandbox.snapshot(new, keyed).await?.into())))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -97,8 +98,11 @@ async fn remove_snapshot(
 }
 
 /// Fork a sandbox, running or asleep
-#[utoipa::path(post, path = "/api/sandboxes/{id}/fork", request_body = Fork, responses((status = CREATED, body = Forks)))]
-async fn fork(Named(sandbox): Named, Input(request): Input<Fork>) -> Result<(StatusCode, Json<Forks>)> {
+#[utoipa::path(post, path = "/api/sandboxes/{id}/fork", request_body = Fork, params(Idempotency), responses((status = CREATED, body = Forks)))]
+async fn fork(
+    Named(sandbox): Named,
+    Retriable(request, keyed): Retriable<Fork>,
+) -> Result<(StatusCode, Json<Forks>)> {
     let fork = hibernal_engine::Fork {
         count: request.count.unwrap_or(1),
         memory: request.memory,
@@ -107,7 +111,7 @@ async fn fork(Named(sandbox): Named, Input(request): Input<Fork>) -> Result<(Sta
         worker: request.worker.map(Into::into),
     };
     let mut forks = Forks::default();
-    for result in sandbox.fork(fork).await? {
+    for result in sandbox.fork(fork, keyed).await? {
         match result {
             Ok(fork) => forks.sandboxes.push(describe(&fork).await.0),
             Err(error) => forks.errors.push(Problem::of(error.into())),

@@ -1,6 +1,7 @@
 //! The records. Their JSON is a stored format: a field may be added only with a default.
 
 mod id;
+mod operation;
 mod sandbox;
 mod saving;
 mod size;
@@ -11,6 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId};
+pub use self::operation::*;
 pub use self::sandbox::*;
 pub use self::saving::{RecoveredSave, SaveSettings};
 pub use self::size::Size;
@@ -41,6 +43,8 @@ pub struct Command {
     pub user: String,
     /// The declared service of which this is a run.
     pub service: Option<String>,
+    /// The key that it was started with.
+    pub operation: Option<String>,
     pub started_at: Timestamp,
     /// It has a column of its own.
     #[serde(skip)]
@@ -63,11 +67,13 @@ pub struct Event {
     pub kind: EventKind,
     pub reason: Reason,
     pub detail: Option<String>,
+    /// Who asked. Absent where the server acted by itself.
+    pub by: Option<String>,
 }
 
 impl Event {
     pub fn now(kind: EventKind, reason: Reason) -> Self {
-        Self { at: Timestamp::now(), kind, reason, detail: None }
+        Self { at: Timestamp::now(), kind, reason, detail: None, by: None }
     }
 
     pub fn about(self, detail: impl ToString) -> Self {
@@ -99,6 +105,8 @@ pub enum EventKind {
     Superseded,
     SavesBehind,
     SavesCaughtUp,
+    /// The kernel has killed a process.
+    OutOfMemory,
     Resized,
     Snapshotted,
     RolledBack,

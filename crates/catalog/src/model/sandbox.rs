@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CommandId, MemoryImage, NodeId, RecoveredSave, SandboxId, SaveSettings, Size, SubvolumeId, TeamId,
+    CommandId, Lineage, MemoryImage, NodeId, RecoveredSave, RequestKey, SandboxId, SaveSettings, Size,
+    SubvolumeId, TeamId,
 };
 
 pub type Metadata = BTreeMap<String, String>;
@@ -56,6 +57,12 @@ pub struct Sandbox {
     pub sealed_env: String,
     pub token_rotation: u32,
     pub boots: u32,
+    /// Those of its present instance that an event has told of.
+    #[serde(default)]
+    pub oom_kills: u64,
+    #[serde(default)]
+    pub lineage: Lineage,
+    pub request: Option<RequestKey>,
     /// The last time that processes were lost although nobody had asked for that.
     pub recovery: Option<Recovery>,
     pub created_at: Timestamp,
@@ -218,6 +225,8 @@ pub enum Reason {
     /// It had been frozen for the time after which sandboxes are hibernated.
     FrozenLong,
     MemoryPressure,
+    /// The sandbox has reached its own limit.
+    MemoryLimit,
     RestoreFailed,
     LifetimeEnded,
     MaxAge,

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, Resources, SandboxId, Services, Size, SnapshotId, SubvolumeId, TeamId};
+use super::{
+    NodeId, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span, SubvolumeId, TeamId,
+};
 
 /// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +18,19 @@ pub struct MemoryImage {
     pub fingerprint: String,
     /// Set when a restore begins. Unless that is known to have let no process run, the disk may have changed.
     pub opened: bool,
+    /// Whether a command with a key may be running in it.
+    #[serde(default)]
+    pub has_operations: bool,
+    /// Set where the processes may have gone on elsewhere since the dump, as for a snapshot or a save.
+    #[serde(default)]
+    pub is_copy: bool,
+}
+
+impl MemoryImage {
+    /// Whether it has commands that would run a second time.
+    pub fn must_disown(&self) -> bool {
+        self.has_operations && self.is_copy
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -38,6 +53,9 @@ pub struct Snapshot {
     pub leave_out: BTreeSet<PathBuf>,
     /// Sealed for `sandbox`.
     pub sealed_env: String,
+    #[serde(default)]
+    pub spans: Vec<Span>,
+    pub request: Option<RequestKey>,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,
 }

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::stream::{self, BoxStream};
+use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use hibernal_protocol::frame::{self, Frame};
 use hibernal_protocol::{
-    Attached, CommandInfo, CommandSpec, Control, Env, Exit, Input, MAX_OPEN_COMMANDS, Notice, Request, Scope,
-    Selector, Timeout, Until,
+    Attached, CommandInfo, CommandSpec, Control, Env, Input, MAX_OPEN_COMMANDS, Request, Scope, Selector,
+    Timeout, Until,
 };
+use jiff::Timestamp;
 
-use super::{Sandbox, journal};
+use super::{Attachment, OPERATION_VARIABLE, Output, Sandbox, journal, output};
 use crate::admission::{self, require};
 use crate::guest::Call;
-use crate::model::{Command, CommandId, State};
+use crate::model::{Command, CommandId, Operation, Outcome, Stage};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_LABEL: usize = 4096;
@@ -23,6 +23,7 @@ const MAX_LABEL: usize = 4096;
 #[derive(Debug)]
 pub struct NewCommand {
     pub argv: Vec<String>,
+    /// With [`OPERATION_VARIABLE`], the command starts at most once for that key.
     pub env: Env,
     pub cwd: Option<String>,
     pub user: Option<String>,
@@ -30,37 +31,6 @@ pub struct NewCommand {
     pub input: Input,
     /// When it runs out, the processes in the scope are killed.
     pub timeout: Option<(Duration, Scope)>,
-}
-
-/// A view of a command's output. The command goes on if this is dropped, and waits if it is not read.
-pub struct Attachment {
-    pub id: String,
-    pub pid: u32,
-    /// Set if the command had already ended.
-    pub exit: Option<Exit>,
-    /// Ends with `Output::Exited` or an error, unless only the output so far was asked for.
-    pub output: BoxStream<'static, Result<Output>>,
-}
-
-impl std::fmt::Debug for Attachment {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Attachment").field("id", &self.id).finish_non_exhaustive()
-    }
-}
-
-#[derive(Debug)]
-pub enum Output {
-    /// Offsets count the bytes of all streams together.
-    Data {
-        stream: frame::Stream,
-        offset: u64,
-        data: Bytes,
-    },
-    Lost {
-        offset: u64,
-        length: u64,
-    },
-    Exited(Exit),
 }
 
 impl NewCommand {
@@ -78,36 +48,92 @@ impl NewCommand {
 impl Sandbox {
     pub async fn start(&self, command: NewCommand, until: Until) -> Result<Attachment> {
         command.check()?;
+        if let Some(key) = command.env.get(OPERATION_VARIABLE).cloned() {
+            return self.start_once(key, command, until).await;
+        }
         let guest = self.guest().await?;
-        self.follow(guest.begin(&Request::Start { spec: self.specify(command, None)?, until }).await?, until)
-            .await
+        let mut call = guest.begin(&Request::Start { spec: self.specify(command, None)?, until }).await?;
+        Ok(self.follow(call.reply().await?, call, until))
     }
 
     pub(super) fn specify(&self, command: NewCommand, service: Option<String>) -> Result<CommandSpec> {
         let NewCommand { argv, env, cwd, user, tag, input, timeout } = command;
         let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
         let id = CommandId::random().to_string();
-        Ok(CommandSpec { id, argv, sandbox_env: self.env()?, env, cwd, user, tag, service, input, timeout })
+        let operation = env.get(OPERATION_VARIABLE).cloned();
+        Ok(CommandSpec {
+            id,
+            argv,
+            sandbox_env: self.env()?,
+            env,
+            cwd,
+            user,
+            tag,
+            service,
+            operation,
+            input,
+            timeout,
+        })
     }
 
-    /// With no offset, only new output is sent.
+    /// With no offset, only new output is sent. Reading a command that has ended wakes nothing.
     pub async fn attach(&self, command: Selector, offset: Option<u64>, until: Until) -> Result<Attachment> {
-        if matches!(self.record().state, State::Stopped | State::Archived)
-            && self.record().memory.is_none()
-            && matches!(command, Selector::Id(_))
+        if let (Selector::Id(id), None) = (&command, self.connected_guest())
+            && let Some(ended) = self.replay(id, offset).await?
         {
-            return Err(Error::new(
-                ErrorKind::NotFound,
-                "the sandbox is stopped, and output is kept only in its memory",
-            ));
+            return Ok(ended);
         }
-        self.follow(self.guest().await?.begin(&Request::Attach { command, offset, until }).await?, until)
-            .await
+        let mut call =
+            self.guest().await?.begin(&Request::Attach { command: command.clone(), offset, until }).await?;
+        match (call.reply().await, command) {
+            (Err(error), Selector::Id(id)) if error.kind == ErrorKind::NotFound => {
+                self.replay(&id, offset).await?.ok_or(error)
+            }
+            (attached, _) => Ok(self.follow(attached?, call, until)),
+        }
+    }
+
+    /// From the catalog, if that has the command's outcome.
+    async fn replay(&self, id: &str, offset: Option<u64>) -> Result<Option<Attachment>> {
+        self.present_record()?;
+        let Ok(Command { id, pid, operation, outcome: Some(outcome), .. }) = self.command(id).await else {
+            return Ok(None);
+        };
+        let found =
+            OptionFuture::from(operation.as_deref().map(|key| self.find_operation(key))).await.transpose()?;
+        let is_this = |it: &Operation| it.attempt.as_ref().is_some_and(|attempt| attempt.command == id);
+        // The end of a keyed command counts only with a receipt. One that was disowned, for instance, has none.
+        let outcome = match (outcome, found.map(|found| found.filter(is_this).map(|it| it.stage))) {
+            (Outcome::Ended(exit), Some(None | Some(Stage::Unknown | Stage::NotRun))) => {
+                Outcome::Interrupted { at: Timestamp::from_millisecond(exit.at_ms).unwrap_or_default() }
+            }
+            _ => outcome,
+        };
+        let output = output::replay(self.engine.catalog.output(&self.id(), &id).await?, offset, outcome)?;
+        let exit = if let Outcome::Ended(exit) = outcome { Some(exit) } else { None };
+        Ok(Some(
+            self.with_receipt(operation, Attachment { id: id.to_string(), pid, exit, retry: None, output }),
+        ))
+    }
+
+    /// The end of a command with a key is passed on only once its receipt is saved.
+    fn with_receipt(&self, key: Option<String>, attachment: Attachment) -> Attachment {
+        let (Some(key), sandbox, id) = (key, self.clone(), attachment.id.clone()) else { return attachment };
+        let output = attachment.output.and_then(move |output| {
+            let (sandbox, key, id) = (sandbox.clone(), key.clone(), id.clone());
+            async move {
+                match output {
+                    Output::Exited(exit) => sandbox.conclude(key, id, exit).await.map(|()| output),
+                    _ => Ok(output),
+                }
+            }
+        });
+        Attachment { output: output.boxed(), ..attachment }
     }
 
     /// A snapshot or fork with memory hangs up on the guest for a moment, which a listener need not notice.
-    async fn follow(&self, mut call: Call, until: Until) -> Result<Attachment> {
-        let Attached { id, pid, offset, exit } = call.reply().await?;
+    pub(super) fn follow(&self, attached: Attached, call: Call, until: Until) -> Attachment {
+        let Attached { id, pid, offset, operation, exit } = attached;
         let (sandbox, command, live) = (self.clone(), Selector::Id(id.clone()), self.cell.live());
         let again = move |offset| {
             let (sandbox, command, live) = (sandbox.clone(), command.clone(), live.clone());
@@ -121,7 +147,10 @@ impl Sandbox {
                 call.reply::<Attached>().await.ok().map(|_| call)
             }
         };
-        Ok(Attachment { id, pid, exit, output: output(call, offset, again) })
+        self.with_receipt(
+            operation,
+            Attachment { id, pid, exit, retry: None, output: output::relay(call, offset, again) },
+        )
     }
 
     /// Passes `data` on as it arrives. With `terminal` set, the command's kind of input must match.
@@ -163,37 +192,4 @@ impl Sandbox {
         journal::catch_up(self).await?;
         self.engine.catalog.command(&self.id(), &id).await?.ok_or_else(missing)
     }
-}
-
-/// It ends with the connection.
-pub(super) async fn attachment(mut call: Call) -> Result<Attachment> {
-    let Attached { id, pid, offset, exit } = call.reply().await?;
-    Ok(Attachment { id, pid, exit, output: output(call, offset, |_| async { None }) })
-}
-
-/// Where the connection is lost, `again` may give a new call that goes on from an offset.
-fn output<F: Future<Output = Option<Call>> + Send>(
-    call: Call,
-    offset: u64,
-    again: impl Fn(u64) -> F + Send + Sync + 'static,
-) -> BoxStream<'static, Result<Output>> {
-    let output = stream::try_unfold(Some((call, offset, again)), |state| async move {
-        let Some((mut call, offset, again)) = state else { return Ok(None) };
-        let (length, output) = loop {
-            match call.frame().await {
-                Ok(Frame::Data(stream, data)) => {
-                    break (data.len() as u64, Output::Data { stream, offset, data });
-                }
-                Ok(Frame::Message(Notice::Lost(length))) => break (length, Output::Lost { offset, length }),
-                Ok(Frame::Message(Notice::Current)) => return Ok(None),
-                Ok(Frame::Message(Notice::Exited(exit))) => return Ok(Some((Output::Exited(exit), None))),
-                Err(error) if error.kind == ErrorKind::Interrupted => {
-                    call = again(offset).await.ok_or(error)?
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        Ok(Some((output, Some((call, offset.saturating_add(length), again)))))
-    });
-    output.boxed()
 }

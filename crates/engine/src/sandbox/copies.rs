@@ -5,16 +5,17 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use hibernal_catalog::Change;
 use hibernal_disk::Kind;
+use hibernal_runtime::Image;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::{self, require};
-use crate::model::{Event, EventKind, MemoryImage, Reason, Snapshot, SnapshotId, State};
+use crate::model::{Event, EventKind, MemoryImage, Reason, RequestKey, Snapshot, SnapshotId, State};
 use crate::snapshots::Seed;
 use crate::subvolumes::Scratch;
-use crate::{Caller, Error, ErrorKind, NewSandbox, Result, WantedResources, Worker, crash};
+use crate::{Caller, Error, ErrorKind, Keyed, NewSandbox, Result, WantedResources, Worker, crash};
 
 const MAX_FORKS: u32 = 100;
 
@@ -40,23 +41,52 @@ pub struct Fork {
     pub worker: Option<Worker>,
 }
 
+pub(super) enum Purpose {
+    Asked(Option<RequestKey>),
+    /// Of the state that a rollback replaces.
+    Undo,
+}
+
 impl Sandbox {
-    /// The sandbox stays in the state that it is in.
-    pub async fn snapshot(&self, new: NewSnapshot) -> Result<Snapshot> {
+    /// The sandbox stays in the state that it is in. With a key that has made a snapshot before, it returns that one.
+    pub async fn snapshot(&self, new: NewSnapshot, keyed: Option<Keyed>) -> Result<Snapshot> {
         new.name.as_deref().map(admission::check_snapshot_name).transpose()?;
         new.expires_after.map(admission::check_span).transpose()?;
-        self.transition(move |turn| async move {
+        let (sandbox, record) = (self.clone(), self.record());
+        let take = async move {
+            let claim = sandbox.engine.claim_key(&record.team, keyed, record.id.as_str()).await?;
+            if let Some(claim) = &claim
+                && let Some(made) =
+                    sandbox.engine.catalog.snapshot_made_by(&record.team, &claim.request.key).await?
+            {
+                return claim.require_same(&made.request).map(|()| made);
+            }
+            let (turn, request) = (sandbox.turn().await, claim.as_ref().map(|claim| claim.request.clone()));
             let replaced = turn.make_way_for(&new).await?;
-            turn.held_still(turn.keep_snapshot(new, false, &replaced)).await
-        })
-        .await
+            turn.held_still(turn.keep_snapshot(new, Purpose::Asked(request), &replaced)).await
+        };
+        self.engine.finish(take).await
     }
 
-    /// The memory is dumped once, however many forks there are. Each starts or fails by itself.
-    pub async fn fork(&self, fork: Fork) -> Result<Vec<Result<Sandbox>>> {
+    /// The memory is dumped once, however many forks there are. Each starts or fails by itself. With a key that has
+    /// made forks before, it returns those, and makes only the rest.
+    pub async fn fork(&self, fork: Fork, keyed: Option<Keyed>) -> Result<Vec<Result<Sandbox>>> {
         require((1..=MAX_FORKS).contains(&fork.count), || format!("count must be from 1 to {MAX_FORKS}"))?;
-        let source = self.clone();
-        self.engine.finish(async move { source.make_forks(fork).await }).await
+        let (source, record) = (self.clone(), self.record());
+        let make = async move {
+            let claim = source.engine.claim_key(&record.team, keyed, record.id.as_str()).await?;
+            let mut forks = source.engine.made_before(&record.team, &claim).await?;
+            if let count @ 1.. = fork.count.saturating_sub(forks.len() as u32) {
+                let request = claim.as_ref().map(|claim| claim.request.clone());
+                forks.extend(source.make_forks(Fork { count, ..fork }, request).await?);
+            }
+            // In the order in which a retry finds them.
+            forks.sort_by_cached_key(|fork| {
+                fork.as_ref().ok().map(|it| (it.record().created_at.as_microsecond(), it.id().to_string()))
+            });
+            Ok(forks)
+        };
+        self.engine.finish(make).await
     }
 
     fn request_like_this(&self, fork: &Fork) -> Result<NewSandbox> {
@@ -86,7 +116,7 @@ impl Sandbox {
         new.check().map(|()| new)
     }
 
-    async fn make_forks(&self, fork: Fork) -> Result<Vec<Result<Sandbox>>> {
+    async fn make_forks(&self, fork: Fork, request: Option<RequestKey>) -> Result<Vec<Result<Sandbox>>> {
         let (engine, new) = (&self.engine, self.request_like_this(&fork)?);
         let may_keep_memory = fork.worker.is_none() || new.may_inherit();
         require(may_keep_memory || fork.memory != Some(true), || {
@@ -102,7 +132,10 @@ impl Sandbox {
             origin: Some(format!("sandbox {}", record.id)),
             ..engine.seed_of_template(record.template, record.template_name.clone())
         };
-        let order = engine.order(Caller { team: record.team.clone() }, seed, new).await?;
+        let caller =
+            Caller { team: record.team.clone(), name: self.by.as_deref().unwrap_or_default().into() };
+        let mut order = engine.order(caller, seed, new).await?;
+        (order.request, order.heir_of) = (request, Some(record.id.clone()));
         engine.require_room().await?;
         let capture = async {
             let image = match (fork.memory.unwrap_or(may_keep_memory), &record.memory, turn.cell.live()) {
@@ -113,13 +146,15 @@ impl Sandbox {
                 (true, None, Some(live)) => {
                     let dumped =
                         turn.dump(&live, &CancellationToken::new()).await.map_err(suggest_files_only)?;
-                    Some((dumped.0, Ok(dumped.1)))
+                    let frozen = engine.catalog.has_started_operations(&record.id).await?;
+                    Some((dumped.0, Ok(Image { directory: dumped.1, frozen })))
                 }
                 _ => None,
             };
-            Ok((engine.copy(record.disk, Kind::Disk).await?, image))
+            Ok((engine.copy(record.disk, Kind::Disk).await?, image, record.spans_up_to(Timestamp::now())))
         };
-        let (first, image) = turn.held_still(capture).await?;
+        let (first, image, spans) = turn.held_still(capture).await?;
+        order.seed.spans = spans;
         drop(turn);
 
         // Copies that are made together share one transaction of the pool.
@@ -169,14 +204,14 @@ impl Turn {
         Ok(match (&self.record().memory, self.cell.live()) {
             (Some(image), _) if self.record().state == State::Archived => {
                 let scratch = self.engine.stand_in_for(image.id).await?;
-                let image = MemoryImage { id: scratch.id, ..image.clone() };
+                let image = MemoryImage { id: scratch.id, is_copy: true, ..image.clone() };
                 Some((scratch, image))
             }
             (Some(image), _) => Some(self.engine.copy_image(image).await?),
             (None, Some(live)) => {
                 let (scratch, _) =
                     self.dump(&live, &CancellationToken::new()).await.map_err(suggest_files_only)?;
-                let image = self.seal(&scratch).await?;
+                let image = MemoryImage { is_copy: true, ..self.seal(&scratch).await? };
                 Some((scratch, image))
             }
             (None, None) => None,
@@ -187,7 +222,7 @@ impl Turn {
     pub(super) async fn keep_snapshot(
         &self,
         new: NewSnapshot,
-        is_undo: bool,
+        purpose: Purpose,
         replaced: &[Snapshot],
     ) -> Result<Snapshot> {
         let (engine, record) = (&self.engine, self.present_record()?);
@@ -203,7 +238,7 @@ impl Turn {
             node: record.node.clone(),
             name: new.name,
             sandbox: record.id.clone(),
-            is_undo,
+            is_undo: matches!(purpose, Purpose::Undo),
             template: record.template,
             template_name: record.template_name.clone(),
             disk: disk.id,
@@ -212,10 +247,12 @@ impl Turn {
             services: record.services.clone(),
             leave_out: record.saving.leave_out.clone(),
             sealed_env: record.sealed_env.clone(),
+            spans: record.spans_up_to(now),
+            request: if let Purpose::Asked(request) = purpose { request } else { None },
             created_at: now,
             expires_at: new.expires_after.map(|span| now + span),
         };
-        let event = Event::now(EventKind::Snapshotted, Reason::Requested).about(&snapshot.id);
+        let event = self.attribute(Event::now(EventKind::Snapshotted, Reason::Requested).about(&snapshot.id));
         let mut changes = vec![
             Change::AddSnapshot(snapshot.clone().into()),
             Change::AddEvent { sandbox: self.id(), event },

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, OperationChange};
 use jiff::Timestamp;
 
 use super::Sandbox;
@@ -135,7 +135,11 @@ impl Turn {
         let state = State::Purged { forget_at: from_now(EPITAPH)? };
         let record = model::Sandbox { state, sealed_env: String::new(), ..(*self.record()).clone() };
         let disk = record.disk;
-        self.announce(record, Event::now(EventKind::Purged, reason)).await?;
+        let forget = vec![
+            Change::Operations(self.id(), OperationChange::Forget),
+            Change::TrimOutput { sandbox: self.id(), keep: 0 },
+        ];
+        self.announce_with(record, Event::now(EventKind::Purged, reason), forget).await?;
         crash::point("remove.recorded");
         self.halt().await?;
         self.engine.janitor.dispose(disk);

@@ -1,19 +1,26 @@
 //! A handle on one sandbox, through which the APIs do everything to it.
 
 mod archive;
+mod asks;
+mod checkpoints;
 mod commands;
 mod copies;
 mod ending;
+mod events;
 mod export;
 mod files;
 mod idle;
 mod journal;
+mod operations;
+mod output;
 mod ports;
+mod receipts;
 mod resize;
 mod rewind;
 mod saves;
 mod services;
 mod sleep;
+mod status;
 mod still;
 mod takeover;
 mod turn;
@@ -23,9 +30,12 @@ use std::sync::Arc;
 
 use hibernal_protocol::Env;
 
-pub use self::commands::{Attachment, NewCommand, Output};
+pub use self::checkpoints::Checkpoint;
+pub use self::commands::NewCommand;
 pub use self::copies::{Fork, NewSnapshot};
 pub use self::files::{Download, Files, WatchOptions};
+pub use self::operations::{OPERATION_VARIABLE, OperationStatus, Settlement};
+pub use self::output::{Attachment, Output, Retry};
 pub use self::rewind::Point;
 pub use self::saves::Saving;
 pub use self::services::{NewService, ServiceStatus};
@@ -33,19 +43,31 @@ pub(crate) use self::still::Capture;
 pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
-use crate::model::{self, Event, SandboxId, Size, State};
+use crate::model::{self, SandboxId, Size, State};
 use crate::registry::{Cell, Live};
-use crate::{Caller, Engine, Error, ErrorKind, Result, Sample, Token, admission};
+use crate::{Caller, Engine, Error, ErrorKind, Result, Sample, Token};
 
 #[derive(Debug, Clone)]
 pub struct Sandbox {
     engine: Arc<Engine>,
     cell: Arc<Cell>,
+    /// Whom events name for what is done through this handle.
+    by: Option<Arc<str>>,
+    /// Set for a handle whose calls take this connection or fail, and so never wake the sandbox.
+    through: Option<Guest>,
 }
 
 impl Sandbox {
     pub(crate) fn new(engine: &Arc<Engine>, cell: Arc<Cell>) -> Self {
-        Self { engine: engine.clone(), cell }
+        Self { engine: engine.clone(), cell, by: None, through: None }
+    }
+
+    fn through(self, guest: Guest) -> Self {
+        Self { through: Some(guest), ..self }
+    }
+
+    pub fn asked_by(self, who: &str) -> Self {
+        Self { by: Some(who.into()), ..self }
     }
 
     pub(crate) fn live(&self) -> Option<Arc<Live>> {
@@ -117,12 +139,6 @@ impl Sandbox {
         self.engine.keys.unseal(&record.id, &record.sealed_env)
     }
 
-    /// Events after the sequence number `after`, with their own.
-    pub async fn events(&self, after: u32, limit: u32) -> Result<Vec<(u32, Event)>> {
-        admission::check_page(limit)?;
-        Ok(self.engine.catalog.events(&self.id(), after, limit).await?)
-    }
-
     pub fn metrics(&self) -> Vec<Sample> {
         self.cell.live().map(|live| live.history.lock().samples.iter().copied().collect()).unwrap_or_default()
     }
@@ -153,7 +169,7 @@ impl Sandbox {
 
     /// For calls that only ask how things stand, and so do not keep the sandbox awake.
     async fn guest_for_polling(&self) -> Result<Guest> {
-        if let Some(guest) = self.connected_guest() {
+        if let Some(guest) = self.through.clone().or_else(|| self.connected_guest()) {
             return Ok(guest);
         }
         match self.wakes_on_access() {

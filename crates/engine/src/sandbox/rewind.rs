@@ -1,14 +1,15 @@
 //! Going back to an earlier state in place, and comparing two states.
 
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::{Diff, Kind, Tree};
 use jiff::Timestamp;
 use tokio::sync::RwLockReadGuard;
 
+use super::copies::Purpose;
 use super::turn::Turn;
 use super::{NewSnapshot, Sandbox};
 use crate::admission::{MAX_PAGE, check_image_fits, check_name};
-use crate::model::{self, Event, EventKind, Reason, Snapshot, SnapshotId, State};
+use crate::model::{self, Event, EventKind, Lineage, Reason, Snapshot, SnapshotId, State};
 use crate::snapshots::Seed;
 use crate::{Error, ErrorKind, Result, SaveId, crash, parse_duration};
 
@@ -49,7 +50,7 @@ impl Sandbox {
         self.transition(move |turn| async move {
             turn.require_can_become(&seed).await?;
             let undo = async |memory| {
-                turn.keep_snapshot(NewSnapshot { memory, ..Default::default() }, true, &[]).await
+                turn.keep_snapshot(NewSnapshot { memory, ..Default::default() }, Purpose::Undo, &[]).await
             };
             let rewind = async {
                 let undo = match undo(true).await {
@@ -76,8 +77,15 @@ impl Sandbox {
             record.token_rotation += 1;
             let rewind = async {
                 turn.dismiss_workers().await?;
-                turn.become_copy_of(seed, record, EventKind::Reset, vec![Change::ForgetHistory(turn.id())])
-                    .await?;
+                let void = Change::Operations(turn.id(), OperationChange::Void(turn.engine.saver.tick()));
+                let seed = Seed { spans: Vec::new(), ..seed };
+                turn.become_copy_of(
+                    seed,
+                    record,
+                    EventKind::Reset,
+                    vec![void, Change::ForgetHistory(turn.id())],
+                )
+                .await?;
                 // Again, for any that was being made.
                 turn.dismiss_workers().await.and(turn.forget_undo_snapshots().await)
             };
@@ -179,6 +187,7 @@ impl Turn {
             disk: disk.id,
             memory,
             services: seed.services,
+            lineage: Lineage::after(seed.spans),
             recovery: None,
             ..record
         };

@@ -4,13 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_catalog::Change;
-use hibernal_protocol::{Failure, FailureKind, Reply, Request};
 use hibernal_store::{Address, Subject};
 use jiff::Timestamp;
 
 use super::rewind::TIMES;
 use super::{Point, Sandbox};
-use crate::guest::Guest;
 use crate::model::{self, MemoryImage, State};
 use crate::snapshots::Seed;
 use crate::store::{self, Care, SandboxSave};
@@ -63,6 +61,20 @@ impl Sandbox {
         saved.map(|address| address.save).ok_or_else(|| Error::no_sandbox(self.id()))
     }
 
+    pub(super) fn is_saved(&self) -> bool {
+        self.engine.saver.store().is_ok() && self.record().is_persistent()
+    }
+
+    /// Returns once all that was written before is in the store, or for a sandbox that is not saved on the disk.
+    pub(super) async fn make_durable(&self) -> Result<Option<SaveId>> {
+        if self.is_saved() {
+            return self.save_now().await.map(Some);
+        }
+        // Unlike a sync, this writes out no other sandbox's data.
+        let disk = self.present_record()?.disk;
+        self.engine.with_pool(move |pool| pool.capture(disk.0).map(|_| None)).await
+    }
+
     /// `None` for a sandbox that is not saved.
     pub async fn saving(&self) -> Option<Saving> {
         self.engine.look_at(&self.subject().ok()?, self).await;
@@ -112,10 +124,12 @@ impl Sandbox {
         let (disk, image) = (scratch[0].id, scratch[1].id);
         let changes: Vec<Change> = store::stand_ins(&address, &commit, disk, Some(image))?;
         engine.catalog.commit(changes).await?;
-        let memory = saved
-            .memory
-            .filter(|_| store::has_memory(&commit))
-            .map(|memory| MemoryImage { id: image, ..memory });
+        let spans = saved.spans_up_to(address.save.at);
+        let memory = saved.memory.filter(|_| store::has_memory(&commit)).map(|memory| MemoryImage {
+            id: image,
+            is_copy: true,
+            ..memory
+        });
         scratch.truncate(1 + usize::from(memory.is_some()));
         engine.keys.lock_if_foreign(&saved.id, &mut saved.sealed_env);
         Ok(Seed {
@@ -125,25 +139,10 @@ impl Sandbox {
             services: saved.services,
             env: engine.keys.unseal(&saved.id, &saved.sealed_env)?,
             leave_out: saved.saving.leave_out,
+            spans,
             origin: Some(format!("save {} of {}", address.save, saved.id)),
             _scratch: Arc::new(scratch),
             ..engine.seed_of_template(template.id, saved.template_name)
         })
-    }
-}
-
-/// Serves `hibernal save` inside the sandbox, until the connection ends.
-pub(super) async fn answer_requests(sandbox: Sandbox, guest: Guest) -> Result<()> {
-    loop {
-        let mut call = guest.begin(&Request::AwaitSaveRequest).await?;
-        call.reply::<()>().await?;
-        // What is wrong with the store is the operator's to know.
-        let refusal = |error: Error| match error.kind {
-            ErrorKind::Conflict => Failure::new(FailureKind::Invalid, error.message),
-            _ => Failure::new(FailureKind::Internal, "the store cannot be written just now; try again"),
-        };
-        let outcome: Reply<String> = sandbox.save_now().await.map(String::from).map_err(refusal);
-        call.send(&outcome).await?;
-        call.reply::<()>().await?;
     }
 }

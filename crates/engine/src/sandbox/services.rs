@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures_util::TryStreamExt;
 use hibernal_protocol::{Control, Exit, ExitStatus, Input, Request, Scope, Selector, Until};
 
-use super::commands::attachment;
+use super::output::attachment;
 use super::turn::Turn;
 use super::{Attachment, NewCommand, Output, Sandbox, journal};
 use crate::admission::{check_name, require};

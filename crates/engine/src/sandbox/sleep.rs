@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use super::Sandbox;
 use super::turn::Turn;
+use super::{Sandbox, journal};
 use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, Size, State};
 use crate::registry::Live;
 use crate::subvolumes::Scratch;
@@ -49,6 +49,9 @@ impl Sandbox {
 
 impl Turn {
     pub(super) async fn sleep(&self, depth: Depth, reason: Reason) -> Result<bool> {
+        if let Some(live) = self.cell.live().filter(|_| depth == Depth::Stopped) {
+            self.take_leave(&live).await?;
+        }
         let record = self.draft()?;
         match (record.state, depth) {
             (State::Running, Depth::Frozen) => self.freeze(record, reason).await?,
@@ -72,6 +75,12 @@ impl Turn {
         Ok(true)
     }
 
+    /// Records what would be lost with the instance.
+    async fn take_leave(&self, live: &Live) -> Result<()> {
+        journal::drain(self, live).await;
+        self.tell_of_oom_kills().await
+    }
+
     async fn freeze(&self, record: model::Sandbox, reason: Reason) -> Result<()> {
         let live = self.require_live()?;
         let frozen = model::Sandbox { state: State::Frozen, ..record.clone() };
@@ -88,7 +97,9 @@ impl Turn {
     /// The processes are ended only once their image is durable and recorded.
     async fn hibernate(&self, reason: Reason, cancelled: &CancellationToken) -> Result<()> {
         let dumped = async {
-            let (scratch, _) = self.dump(&*self.require_live()?, cancelled).await?;
+            let live = self.require_live()?;
+            self.take_leave(&live).await?;
+            let (scratch, _) = self.dump(&live, cancelled).await?;
             let sealed = cancelled.run_until_cancelled(self.seal(&scratch)).await;
             sealed.unwrap_or_else(|| Err(abandoned())).map(|image| (scratch, image))
         };
@@ -152,7 +163,9 @@ impl Turn {
     pub(super) async fn seal(&self, dumped: &Scratch) -> Result<MemoryImage> {
         let id = dumped.id;
         let sealed = self.engine.with_pool(move |pool| pool.seal_image(id.0)).await?;
-        Ok(MemoryImage { id, size: Size(sealed.bytes), fingerprint: sealed.fingerprint, opened: false })
+        let has_operations = self.engine.catalog.has_started_operations(&self.id()).await?;
+        let (size, fingerprint) = (Size(sealed.bytes), sealed.fingerprint);
+        Ok(MemoryImage { id, size, fingerprint, opened: false, has_operations, is_copy: false })
     }
 }
 

@@ -4,6 +4,7 @@ use hibernal_catalog::Change;
 use hibernal_store::Address;
 use jiff::Timestamp;
 
+use super::copies::Purpose;
 use super::turn::Turn;
 use super::{NewSnapshot, Sandbox};
 use crate::model::{self, Depth, Event, EventKind, Reason, Recovery};
@@ -100,7 +101,7 @@ impl Turn {
             false => {
                 let name = format!("unsaved-{}-{}", record.id, Timestamp::now().as_millisecond());
                 let new = NewSnapshot { name: Some(name.clone()), memory: true, ..NewSnapshot::default() };
-                self.keep_snapshot(new, false, &[])
+                self.keep_snapshot(new, Purpose::Asked(None), &[])
                     .await
                     .map(|_| format!("its unsaved work is in the snapshot {name}"))?
             }

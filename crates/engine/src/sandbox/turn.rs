@@ -3,12 +3,13 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use hibernal_catalog::{Change, Survives};
+use hibernal_catalog::{Change, OperationChange, Survives};
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Sandbox, journal, saves};
+use super::{Sandbox, asks, journal};
+use crate::boot::Booted;
 use crate::gate::Gate;
 use crate::guest::Guest;
 use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind};
@@ -99,40 +100,49 @@ impl Turn {
         let is_asleep = StateKind::ASLEEP.contains(&record.state.kind());
         record.asleep_since = record.asleep_since.or(Some(at)).filter(|_| is_asleep);
         record.memory.take_if(|_| !matches!(record.state, State::Hibernated | State::Archived));
+        if !record.state.has_processes() {
+            record.oom_kills = 0;
+        }
         let keeps_commands = record.state.has_processes() || record.memory.is_some();
         if !keeps_commands || matches!(kind, EventKind::Booted | EventKind::RolledBack) {
             changes.push(Change::InterruptCommands { sandbox: id.clone(), at });
+            changes.push(Change::Operations(id.clone(), OperationChange::Abandon));
         }
-        changes.push(Change::AddEvent { sandbox: id.clone(), event });
+        changes.push(Change::AddEvent { sandbox: id.clone(), event: self.attribute(event) });
+        // This spares the newest event, which has to be the one above.
+        changes.sort_by_key(|change| matches!(change, Change::ForgetHistory(_)));
         self.save(record, changes).await?;
         tracing::info!(sandbox = %id, ?reason, "{kind:?}");
         Ok(())
     }
 
+    pub(crate) async fn run_on(&self, Booted { instance, guest, has_memory }: Booted) {
+        self.brief(&guest, has_memory).await;
+        self.use_guest(&self.go_live(instance), guest);
+    }
+
     /// From here on the sandbox stays in memory, and the guest's death is noticed.
-    pub(crate) fn go_live(&self, instance: Arc<dyn Instance>, guest: Option<Guest>) -> Arc<Live> {
+    pub(super) fn go_live(&self, instance: Arc<dyn Instance>) -> Arc<Live> {
         let live = Live {
             gate: Gate::new(instance.clone()),
             instance,
             guest: Default::default(),
             recorded: Default::default(),
+            kept_bytes: Default::default(),
             history: Default::default(),
             keepers: Default::default(),
         };
         let live = Arc::new(live);
         self.cell.set_live(Some(live.clone()));
-        if let Some(guest) = guest {
-            self.use_guest(&live, guest);
-        }
         tokio::spawn(supervise(self.sandbox.clone(), live.clone()));
         live
     }
 
-    fn use_guest(&self, live: &Arc<Live>, guest: Guest) {
+    pub(super) fn use_guest(&self, live: &Arc<Live>, guest: Guest) {
         self.cell.activity.restart();
         *live.guest.lock() = Some(guest.clone());
         self.record().services.keys().for_each(|name| self.keep_service(live, &guest, name));
-        tokio::spawn(saves::answer_requests(self.sandbox.clone(), guest.clone()));
+        tokio::spawn(asks::answer(self.sandbox.clone(), guest.clone()));
         tokio::spawn(journal::follow(self.sandbox.clone(), live.clone(), guest));
     }
 

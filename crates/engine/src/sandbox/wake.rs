@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
 
@@ -69,9 +70,23 @@ impl Sandbox {
         let turn = self.turn().await;
         let Some(instance) = instance else { return turn.lose_processes(loss).await };
         if self.record().state == State::Hibernated {
+            let guest = Guest::connect(&*instance).await;
+            let disowned = match guest {
+                Ok(guest) if self.record().memory.as_ref().is_some_and(MemoryImage::must_disown) => {
+                    guest.disown().await.map(|()| guest)
+                }
+                guest => guest,
+            };
+            let Ok(guest) = disowned else {
+                instance.stop().await?;
+                return turn.lose_processes(Reason::RestoreFailed).await;
+            };
             turn.announce(turn.awakened(None)?, Event::now(EventKind::Restored, Reason::Requested)).await?;
+            turn.brief(&guest, true).await;
+            // The next connection would cut that call short.
+            drop(tokio::time::timeout(Duration::from_secs(1), guest.call::<Hello>(&Request::Hello)).await);
         }
-        let (live, record) = (turn.go_live(instance, None), self.record());
+        let (live, record) = (turn.go_live(instance), self.record());
         if self.engine.watch_again(self).await {
             live.gate.hold(|| true).await?;
         }
@@ -120,7 +135,10 @@ impl Turn {
                 self.announce(self.awakened(until)?, Event::now(EventKind::Thawed, reason)).await?;
                 crash::point("resume.recorded");
                 live.gate.thaw().await?;
-                return self.connect(&live).await;
+                let guest = Guest::connect(&*live.instance).await?;
+                self.brief(&guest, true).await;
+                self.use_guest(&live, guest.clone());
+                return Ok(guest);
             }
             // Where the freezer keeps even a dying process from ending, only now can the loss be seen.
             (State::Frozen, None) => self.lose_processes(Reason::GuestDied).await?,
@@ -150,8 +168,9 @@ impl Turn {
             booted.instance.stop().await?;
             return Err(error);
         }
-        self.go_live(booted.instance, Some(booted.guest.clone()));
-        Ok(booted.guest)
+        let guest = booted.guest.clone();
+        self.run_on(booted).await;
+        Ok(guest)
     }
 
     /// The outer error is the catalog's, and the inner the restore's.

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::model::{ApiKey, Command, Sandbox, Snapshot, SubvolumeId, TeamId, Template};
+use crate::model::{ApiKey, Command, Event, Sandbox, Snapshot, SubvolumeId, TeamId, Template};
 
 /// The names of trees. A team's are those of its templates' ids.
 pub(crate) const TEMPLATE: &str = "template";
@@ -21,6 +21,9 @@ pub(crate) struct SandboxSave {
     pub(crate) template: Template,
     /// Those that were running.
     pub(crate) commands: Vec<Command>,
+    /// The last few, with their numbers.
+    #[serde(default)]
+    pub(crate) events: Vec<(u32, Event)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

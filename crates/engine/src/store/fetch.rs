@@ -1,7 +1,7 @@
 //! Bringing subvolumes from the store into the pool. One that is only in the store has an id all the same, and the
 //! catalog notes which tree it stands for.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use hibernal_catalog::Change;
 use hibernal_disk::{Kind, Pool};
@@ -106,21 +106,13 @@ impl Engine {
             _ => Ok(()),
         }
     }
-
-    fn fetch_lock(&self, id: SubvolumeId) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.saver.fetches.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(&id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(id, Arc::downgrade(&lock));
-        lock
-    }
 }
 
 impl Fetch<'_> {
     /// Does nothing if it is in the pool. A disk must be a [`Scratch`], as nothing else tells a partial one.
     pub(crate) async fn subvolume(&self, id: SubvolumeId, kind: Kind) -> Result<()> {
-        let (engine, template, lock) = (self.engine, self.template, self.engine.fetch_lock(id));
-        let _alone = lock.lock().await;
+        let (engine, template) = (self.engine, self.template);
+        let _alone = engine.saver.fetches.lock(id).await;
         if engine.holds(id).await? {
             return Ok(());
         }

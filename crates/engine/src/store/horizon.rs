@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join;
 use hibernal_store::{SaveId, Subject, unless};
 use jiff::Timestamp;
 
@@ -25,9 +26,10 @@ impl Engine {
 
     /// Call it before the first save of a subject that an earlier generation may have saved.
     pub(super) async fn require_no_later_self(&self, subject: &Subject) -> Result<()> {
-        let Some(head) = unless(&self.stopping, self.saver.store()?.history(subject)).await?.pop() else {
-            return Ok(());
-        };
+        let store = self.saver.store()?;
+        let (saves, log) =
+            unless(&self.stopping, try_join(store.history(subject), store.log(subject))).await?;
+        let Some(head) = saves.into_iter().chain(log).max() else { return Ok(()) };
         let place = self.saver.membership.lock().await;
         let horizon = place.as_ref().and_then(|known| known.horizons.get(&head.generation));
         if horizon.is_none_or(|horizon| head.at <= *horizon) {

@@ -8,6 +8,7 @@ mod driver;
 mod fetch;
 mod horizon;
 mod ledger;
+mod operations;
 mod pass;
 mod recover;
 mod standing;
@@ -15,7 +16,7 @@ mod upkeep;
 mod verify;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -34,6 +35,7 @@ pub use self::recover::{Recover, Recovered, RecoveredSandbox};
 use self::standing::Membership;
 pub use self::standing::Standing;
 pub use self::verify::{Damaged, Verified};
+use crate::locks::Locks;
 use crate::model::{self, NodeId, SaveSettings, SubvolumeId};
 use crate::{Engine, Error, ErrorKind, Result, StoreSettings, admission};
 
@@ -44,6 +46,8 @@ pub(crate) struct Saver {
     store: Option<Store>,
     /// Set on a server that has ever had a store, which keeps its marks for when that is back.
     keeps_marks: bool,
+    /// Whether it had had one before it started.
+    was_member: bool,
     standing: watch::Sender<Standing>,
     /// Locked while the standing is being changed.
     membership: tokio::sync::Mutex<Option<Membership>>,
@@ -53,7 +57,9 @@ pub(crate) struct Saver {
     changed: Notify,
     clock: Mutex<Timestamp>,
     /// One for each subvolume that is being fetched.
-    fetches: Mutex<HashMap<SubvolumeId, Weak<tokio::sync::Mutex<()>>>>,
+    fetches: Locks<SubvolumeId>,
+    /// One for each sandbox whose operations are being written.
+    logs: Locks<Subject>,
     upkeep: upkeep::Upkeep,
 }
 
@@ -88,6 +94,7 @@ impl Saver {
         let membership: Option<Membership> = catalog.membership(node).await?;
         let saver = Self {
             keeps_marks: store.is_some() || membership.is_some(),
+            was_member: membership.is_some(),
             standing: watch::Sender::new(Standing::before_asking(membership.as_ref(), settings)),
             membership: membership.into(),
             recovering: Default::default(),
@@ -95,7 +102,8 @@ impl Saver {
             ledgers: Mutex::default(),
             changed: Notify::new(),
             clock: Mutex::default(),
-            fetches: Mutex::default(),
+            fetches: Locks::default(),
+            logs: Locks::default(),
             upkeep: Default::default(),
         };
         let marks = catalog.unsaved(node).await?;

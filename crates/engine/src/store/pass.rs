@@ -22,6 +22,8 @@ use crate::model::{MemoryImage, State, SubvolumeId, TeamId, Template};
 use crate::sandbox::Capture;
 use crate::{Engine, Error, ErrorKind, Result, Sandbox, crash};
 
+const SAVED_EVENTS: u32 = 20;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Care {
     Usual,
@@ -176,6 +178,10 @@ impl Pass<'_> {
     async fn forget(&mut self) -> Result<()> {
         *self.last = None;
         self.forget_before(None).await?;
+        if self.subject.kind == SubjectKind::Sandbox {
+            // The catalog has none left.
+            self.engine.rewrite_operations(self.subject).await?;
+        }
         self.ledger.note_gone();
         Ok(())
     }
@@ -267,7 +273,11 @@ impl Pass<'_> {
             base,
             Scope { leave_out: &leave_out, thorough: care == Care::Thorough },
         )?;
-        let mut definition = SandboxSave { sandbox: (*record).clone(), template, commands };
+        // Before the commit, so that no fork is recovered without the keys that it has inherited.
+        engine.publish_operations(self.subject).await?;
+        let recent = engine.catalog.last_event(&record.id).await?.saturating_sub(SAVED_EVENTS);
+        let events = engine.catalog.events(&record.id, recent, SAVED_EVENTS).await?;
+        let mut definition = SandboxSave { sandbox: (*record).clone(), template, commands, events };
         definition.sandbox.saving.leave_out = leave_out.into_iter().collect();
         let (image, mut shown_at) = (fitting(&record.memory, &saved), at);
         // The files do not wait for the memory, which takes far longer and is given up at a wake.
@@ -288,6 +298,7 @@ impl Pass<'_> {
         engine.look_at(self.subject, sandbox).await;
         if record.has_stale_saves {
             self.forget_before(self.last.as_ref().map(|(address, _)| address.save)).await?;
+            engine.rewrite_operations(self.subject).await?;
             sandbox.note_stale_saves_gone(&record).await?;
         }
         Ok(())
@@ -358,8 +369,8 @@ impl Pass<'_> {
             Some(known) => known,
             None => {
                 // One that is damaged would fail every pass, and cannot be restored here either.
-                let Ok(directory) = self.engine.open_image(image).await else { return Ok(()) };
-                let Ok(program) = block_in_place(|| self.engine.runtime.guest_of(&directory)) else {
+                let Ok(opened) = self.engine.open_image(image).await else { return Ok(()) };
+                let Ok(program) = block_in_place(|| self.engine.runtime.guest_of(&opened.directory)) else {
                     return Ok(());
                 };
                 (self.read_whole(image.id).await?, self.writer.add_blob(&program)?)

@@ -13,12 +13,14 @@ use super::{
 };
 use crate::keys::MasterKey;
 use crate::model::{
-    self, Command, Event, EventKind, Outcome, Reason, RecoveredSave, Recovery, SandboxId, State, StateKind,
-    SubvolumeId,
+    self, Command, Event, EventKind, Lineage, Outcome, Reason, RecoveredSave, Recovery, SandboxId, State,
+    StateKind, SubvolumeId,
 };
 use crate::{Engine, Error, ErrorKind, Progress, Result, crash};
 
 const PARALLEL: usize = 32;
+/// This many numbers are skipped, since a client may have seen events that were never saved.
+const UNSAVED_EVENTS: u32 = 100_000;
 const PARALLEL_DOWNLOADS: usize = 4;
 
 #[derive(Debug, Default)]
@@ -96,15 +98,21 @@ impl Engine {
         }
         // What this server has deleted is still in the store until its mark is cleared.
         let is_news = |subject: &Subject| !owned || !self.saver.ledgers.lock().contains_key(subject);
-        let mut heads = self.heads(is_news).await?;
+        let (mut heads, mut logs) = (self.heads(is_news).await?, unless(&self.stopping, store.logs()).await?);
         while let Some(head) = heads.next().await {
-            match async { self.adopt(head?, !owned, report).await }.await {
+            let log =
+                head.as_ref().ok().and_then(|head| logs.remove(&head.address.subject)).unwrap_or_default();
+            match async { self.adopt(head?, log, !owned, report).await }.await {
                 Err(error) if error.kind == ErrorKind::Damaged => report.problems.push(error.message),
                 result => result?,
             }
             crash::point("recover.adopted");
         }
         if let Some(place) = &mut place {
+            // These are of sandboxes that were being purged, or had no save yet, unless a save could not be read.
+            for (subject, log) in logs.iter().filter(|_| report.problems.is_empty()) {
+                unless(&self.stopping, store.drop_entries(generation + 1, subject, log)).await?;
+            }
             self.complete_recovery(place).await?;
         }
         self.schedule.notice(Some(Timestamp::now()));
@@ -172,14 +180,20 @@ impl Engine {
         Ok(stream::iter(histories).map(read).buffered(PARALLEL).boxed())
     }
 
-    async fn adopt(self: &Arc<Self>, head: Head, replaces: bool, report: &mut Recovered) -> Result<()> {
+    async fn adopt(
+        self: &Arc<Self>,
+        head: Head,
+        log: Vec<SaveId>,
+        replaces: bool,
+        report: &mut Recovered,
+    ) -> Result<()> {
         if !self.catalog.teams().await?.iter().any(|team| team.as_str() == head.address.subject.team) {
             return Err(malformed(&head.address, "its team is unknown"));
         }
         match head.address.subject.kind {
             SubjectKind::Team if replaces => self.adopt_team(&head, report).await?,
             SubjectKind::Team => return Ok(()),
-            SubjectKind::Sandbox => self.adopt_sandbox(&head, replaces, report).await?,
+            SubjectKind::Sandbox => self.adopt_sandbox(&head, log, replaces, report).await?,
             SubjectKind::Snapshot => self.adopt_snapshot(&head, report).await?,
         }
         report.problems.extend(head.fallback());
@@ -237,11 +251,12 @@ impl Engine {
     async fn adopt_sandbox(
         self: &Arc<Self>,
         head: &Head,
+        log: Vec<SaveId>,
         replaces: bool,
         report: &mut Recovered,
     ) -> Result<()> {
         let Head { address, commit, .. } = head;
-        let SandboxSave { sandbox: mut record, template, commands } = definition(address, commit)?;
+        let SandboxSave { sandbox: mut record, template, commands, events } = definition(address, commit)?;
         let (here, now) = (self.load(&record.id).await.ok(), Timestamp::now());
         if here.is_some() && !replaces {
             return Ok(());
@@ -249,7 +264,7 @@ impl Engine {
         self.adopt_template(&template, address, commit).await?;
         let save = head.report(&record, commands.clone());
         record.memory.take_if(|_| !save.memory);
-        record.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
+        record.memory.iter_mut().for_each(|image| (image.id, image.is_copy) = (SubvolumeId::random(), true));
         self.keys.lock_if_foreign(&record.id, &mut record.sealed_env);
         // With a new save, a damaged one is no longer the newest.
         let mut is_outdated = head.damage.is_some();
@@ -271,6 +286,8 @@ impl Engine {
             reason: if is_present { Reason::HostLost } else { record.reason },
             asleep_since: record.asleep_since.or(Some(now)).filter(|_| is_present),
             dump_failure: None,
+            oom_kills: 0,
+            lineage: Lineage::after(record.spans_up_to(address.save.at)),
             recovery: Some(Recovery {
                 save: Some(save.clone()),
                 ..Recovery::now(Reason::HostLost, head.fallback())
@@ -284,15 +301,20 @@ impl Engine {
             sandbox: record.id.clone(),
             command: Command { outcome, ..command },
         };
-        let changes: Vec<_> = rows.into_iter().chain(commands.into_iter().map(keep)).collect();
+        let (operations, damaged) = self.read_operations(&address.subject, log).await?;
+        let forgotten = |(_, damage)| format!("{damage}, so sandbox {} may have forgotten a key", record.id);
+        report.problems.extend(damaged.into_iter().map(forgotten));
         let (id, name) = (record.id.clone(), record.name.clone());
+        let put = |(sequence, event)| Change::PutEvent { sandbox: id.clone(), sequence, event };
+        let next = events.last().map_or(0, |(last, _)| *last).saturating_add(UNSAVED_EVENTS);
+        let changes = rows.into_iter().chain(commands.into_iter().map(keep)).chain(operations);
+        let changes: Vec<_> = changes.chain(events.into_iter().map(put)).collect();
         let event = Event::now(EventKind::Recovered, Reason::HostLost)
             .about(format_args!("from save {}", address.save));
         match here {
             Some(sandbox) => sandbox.replace_with(record, address, event, changes).await?,
             None => {
-                let added =
-                    [Change::AddSandbox(record.into()), Change::AddEvent { sandbox: id.clone(), event }];
+                let added = [Change::AddSandbox(record.into()), put((next, event))];
                 let subject = is_outdated.then(|| address.subject.clone());
                 self.commit_about(subject, added.into_iter().chain(changes).collect()).await?;
             }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, OperationChange};
 use hibernal_store::{Generation, Marker, SubjectKind, unless};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -85,6 +85,24 @@ impl Saver {
         self.store()?;
         self.await_standing().await;
         self.standing.borrow().generation()
+    }
+
+    /// Fails while the store may have sandboxes and keys that this server does not know of. A client that took one for
+    /// missing would make it anew, and run its commands again.
+    pub(crate) fn require_complete(&self, what: impl std::fmt::Display) -> Result<()> {
+        let standing = self.standing.borrow();
+        let is_complete = match *standing {
+            Standing::Foreign => false,
+            Standing::Unknown(_) => self.store.is_none() || self.was_member,
+            Standing::Owner(_) | Standing::Fenced(_) => true,
+        };
+        let problem = || {
+            format!(
+                "{what} is not known here, but may be in the store: {}",
+                standing.problem().unwrap_or_default()
+            )
+        };
+        if is_complete { Ok(()) } else { Err(Error::new(ErrorKind::Unavailable, problem())) }
     }
 
     /// Whether another server may be running this sandbox.
@@ -199,17 +217,19 @@ impl Engine {
     }
 
     async fn mark_everything(&self) -> Result<()> {
-        let mut subjects = Vec::new();
+        let (mut subjects, mut changes, now) = (Vec::new(), Vec::new(), self.saver.tick());
         for state in StateKind::PRESENT.into_iter().chain([StateKind::Removed]) {
-            subjects
-                .extend(self.catalog.sandboxes_in(&self.node, state).await?.iter().filter_map(of_sandbox));
+            for record in self.catalog.sandboxes_in(&self.node, state).await? {
+                subjects.extend(of_sandbox(&record));
+                changes.push(Change::Operations(record.id, OperationChange::MarkUnsaved(now)));
+            }
         }
         for team in self.catalog.teams().await? {
             subjects
                 .extend(self.catalog.snapshots(&team, None, None, u32::MAX).await?.iter().map(of_snapshot));
             subjects.push(of_team(&team));
         }
-        self.commit_about(subjects, Vec::new()).await
+        self.commit_about(subjects, changes).await
     }
 
     async fn find_standing(self: &Arc<Self>) -> Result<()> {

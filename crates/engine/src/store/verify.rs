@@ -37,6 +37,7 @@ impl Engine {
             if repair {
                 engine.saver.generation().await?;
             }
+            let mut logs = unless(&engine.stopping, store.logs()).await?;
             for (subject, history) in unless(&engine.stopping, store.histories()).await? {
                 let checker = checkers
                     .entry(subject.team.clone())
@@ -59,6 +60,9 @@ impl Engine {
                     }
                 }
                 report.saves += history.len();
+                if let Some(log) = logs.remove(&subject) {
+                    report.damaged.extend(engine.verify_log(&subject, log, repair).await?);
+                }
                 if !found.saves.is_empty() {
                     store.distrust_packs(&subject.team);
                     found.is_repaired = repair && engine.repair(checker, &subject, &mut found).await?;
@@ -68,6 +72,32 @@ impl Engine {
             Ok(report)
         })
         .await
+    }
+
+    async fn verify_log(
+        self: &Arc<Self>,
+        subject: &Subject,
+        log: Vec<SaveId>,
+        repair: bool,
+    ) -> Result<Option<Damaged>> {
+        let (_, mut saves) = self.read_operations(subject, log).await?;
+        // An entry goes when its log is rewritten.
+        let present = unless(&self.stopping, self.saver.store()?.log(subject)).await?;
+        saves.retain(|(entry, _)| present.contains(entry));
+        if saves.is_empty() {
+            return Ok(None);
+        }
+        let is_repaired = repair && self.sandbox_of_any_team(&subject.id).await.is_ok();
+        if is_repaired {
+            self.rewrite_operations(subject).await?;
+        }
+        Ok(Some(Damaged {
+            kind: "operations",
+            id: subject.id.clone(),
+            saves,
+            newest_intact: None,
+            is_repaired,
+        }))
     }
 
     async fn damage_in(&self, checker: &mut Checker, address: &Address) -> Result<Option<String>> {

@@ -194,7 +194,8 @@ impl Listener {
         let command = &self.command;
         let attached = {
             let info = command.info.borrow();
-            Attached { id: info.id.clone(), pid: info.pid, offset: self.position.get(), exit: info.exit }
+            let (id, operation) = (info.id.clone(), info.operation.clone());
+            Attached { id, pid: info.pid, offset: self.position.get(), operation, exit: info.exit }
         };
         let stop_at = (until == Until::Now && attached.exit.is_none()).then(|| command.log.borrow().end());
         reply(channel, attached).await?;

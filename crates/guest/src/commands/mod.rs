@@ -11,9 +11,10 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use hibernal_protocol::{
-    Activity, Channel, CommandInfo, ExitStatus, Failure, FailureKind, MAX_OPEN_COMMANDS, Reply, Selector,
+    Activity, Channel, CommandInfo, ExitStatus, Failure, FailureKind, MAX_OPEN_COMMANDS, Reply, Scope,
+    Selector,
 };
-use rustix::process::{Pid, WaitStatus};
+use rustix::process::{Pid, Signal, WaitStatus};
 use tokio::sync::watch;
 
 use self::command::Command;
@@ -29,6 +30,8 @@ pub(crate) struct Table {
     /// Oldest first.
     commands: RefCell<Vec<Rc<Command>>>,
     open: Cell<usize>,
+    /// The operations whose shepherds have not yet reported a start, with their commands' ids.
+    launching: watch::Sender<Vec<(Pid, String)>>,
     /// Counts starts and exits.
     revision: watch::Sender<u64>,
 }
@@ -52,10 +55,31 @@ impl Table {
         })
     }
 
+    /// An operation that is about to start must not be taken for one that never did.
+    pub(crate) async fn until_launched(&self, selector: &Selector) {
+        let is_it = |(_, id): &(Pid, String)| matches!(selector, Selector::Id(sought) if sought == id);
+        drop(self.launching.subscribe().wait_for(|all| !all.iter().any(is_it)).await);
+    }
+
     /// A command is the guest's own child only if something killed its shepherd.
     pub(crate) fn reaped(&self, pid: Pid, status: WaitStatus) {
         if let Ok(command) = self.find(&Selector::Pid(pid.as_raw_pid() as u32)) {
             command.orphan_status.send_replace(Some(shepherd::exit_status(status)));
+        }
+    }
+
+    /// For a copy of a sandbox's memory, whose operations the original has carried on with.
+    pub(crate) fn disown(&self) {
+        for (shepherd, _) in self.launching.send_replace(Vec::new()) {
+            tree::signal_descendants(tree::Root::Shepherd(shepherd), Signal::KILL);
+            // It fails only for a process that has ended.
+            let _ = rustix::process::kill_process(shepherd, Signal::KILL);
+        }
+        for command in self.commands.borrow().iter() {
+            let was_operation = command.info.borrow_mut().operation.take().is_some();
+            if was_operation && command.exit().is_none() {
+                drop(command.signal(Signal::KILL, Scope::Tree));
+            }
         }
     }
 
@@ -99,7 +123,8 @@ impl Table {
         commands.sort_by_key(|command| command.info.borrow().revision);
         for command in commands {
             // It may have changed while the others were being sent.
-            let info = Some(command.info.borrow().clone()).filter(&wanted);
+            let output_bytes = command.log.borrow().end();
+            let info = Some(CommandInfo { output_bytes, ..command.info.borrow().clone() }).filter(&wanted);
             if info.is_some() {
                 reply(channel, info).await?;
             }
@@ -127,26 +152,26 @@ impl Table {
         command.info.borrow_mut().revision = *self.revision.borrow();
     }
 
-    /// Drops the output of the oldest finished commands, and only much later their exit status, which a
+    /// Drops the output of the commands that ended longest ago, and only much later their exit status, which a
     /// server that was away has yet to record.
     fn trim(&self) {
         let mut commands = self.commands.borrow_mut();
+        let mut finished: Vec<_> = commands.iter().filter(|command| command.is_finished()).cloned().collect();
+        finished.sort_by_key(|command| command.info.borrow().revision);
         let mut bytes = 0;
-        for command in commands.iter().rev().filter(|command| command.is_finished()) {
+        for command in finished.iter().rev() {
             bytes += command.weight();
             if bytes > KEPT_BYTES {
                 command.shed();
             }
         }
-        let mut excess = commands.len().saturating_sub(KEPT_COMMANDS);
-        commands.retain(|command| {
-            // That a service has done its job is all that keeps it from being started again.
+        // That a service has done its job is all that keeps it from being started again.
+        finished.retain(|command| {
             let succeeded = command.exit().is_some_and(|exit| exit.status == ExitStatus::Code(0));
-            let is_done_service = succeeded && command.info.borrow().service.is_some();
-            let forget = excess > 0 && command.is_finished() && !is_done_service;
-            excess -= usize::from(forget);
-            !forget
+            !succeeded || command.info.borrow().service.is_none()
         });
+        finished.truncate(commands.len().saturating_sub(KEPT_COMMANDS));
+        commands.retain(|command| !finished.iter().any(|old| Rc::ptr_eq(old, command)));
     }
 }
 

@@ -76,9 +76,15 @@ impl<'a> Supervisor<'a> {
         let oom_kills_before = guest.workers.oom_kills();
         let keep: Vec<_> = child_ends.iter().flatten().map(AsRawFd::as_raw_fd).collect();
         let mut worker = guest.workers.spawn(&keep, |socket| shepherd::run(socket, &spec, child_ends))?;
-        let Started { pid, user } = frame::receive::<Reply<_>>(&mut worker.socket).await??;
+        let launching = &guest.commands.launching;
+        launching
+            .send_modify(|all| all.extend(spec.operation.as_ref().map(|_| (worker.pid, spec.id.clone()))));
+        let started = frame::receive::<Reply<_>>(&mut worker.socket).await;
+        let is_owned =
+            launching.send_if_modified(|all| all.extract_if(.., |(pid, _)| *pid == worker.pid).count() > 0);
+        let Started { pid, user } = started??;
 
-        let CommandSpec { id, argv, env, cwd, tag, service, input, timeout, .. } = spec;
+        let CommandSpec { id, argv, env, cwd, tag, service, operation, input, timeout, .. } = spec;
         let info = CommandInfo {
             id,
             pid,
@@ -88,6 +94,8 @@ impl<'a> Supervisor<'a> {
             user,
             tag,
             service,
+            operation: operation.filter(|_| is_owned),
+            output_bytes: 0,
             started_at_ms: now_ms(),
             exit: None,
             revision: 0,

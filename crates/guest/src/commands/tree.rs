@@ -38,27 +38,31 @@ fn send(pids: impl IntoIterator<Item = Pid>, signal: Signal) {
     }
 }
 
-fn descendants(root: Root) -> HashSet<Pid> {
+/// Parents come first. A shell that saw its child die before its own signal came would go on to its next command.
+fn descendants(root: Root) -> Vec<Pid> {
     let (mut children, mut found) = (HashMap::<Pid, Vec<Pid>>::new(), HashSet::new());
+    let mut parents = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
         if let Some(pid) = entry.file_name().to_str().and_then(parse_pid)
             && let Ok(stat) = fs::read(entry.path().join("stat"))
             && let Some((parent, session)) = lineage(&String::from_utf8_lossy(&stat))
         {
             children.entry(parent).or_default().push(pid);
+            parents.insert(pid, parent);
             match root {
                 Root::Shepherd(shepherd) => found.extend((parent == shepherd).then_some(pid)),
                 Root::Session(leader) => found.extend((session == leader).then_some(pid)),
             }
         }
     }
-    let mut pending: Vec<_> = found.iter().copied().collect();
-    while let Some(parent) = pending.pop() {
-        let generation = children.remove(&parent).unwrap_or_default();
-        found.extend(&generation);
-        pending.extend(generation);
+    let mut all: Vec<_> = found.iter().copied().filter(|pid| !found.contains(&parents[pid])).collect();
+    let mut done = 0;
+    while let Some(parent) = all.get(done) {
+        let generation = children.remove(parent).unwrap_or_default();
+        all.extend(generation);
+        done += 1;
     }
-    found
+    all
 }
 
 fn parse_pid(text: &str) -> Option<Pid> {

@@ -82,6 +82,13 @@ impl Container {
         });
     }
 
+    /// For one that CRIU has left stopped.
+    pub(super) async fn settle_frozen(&self) -> Result<()> {
+        let pid = self.pid;
+        self.with_cgroup(move |cgroup| cgroup.house_guest(pid).and_then(|()| cgroup.freeze_and_continue(pid)))
+            .await
+    }
+
     async fn settle(&self) -> Result<()> {
         let mut unsettled = self.unsettled.lock().await;
         if *unsettled {
@@ -203,6 +210,10 @@ impl Instance for Container {
         let network_bytes =
             counters.split_whitespace().step_by(8).filter_map(|count| count.parse::<u64>().ok()).sum();
         Ok(Usage { network_bytes, ..self.cgroup.usage()? })
+    }
+
+    fn oom_kills(&self) -> Result<u64> {
+        self.cgroup.oom_kills()
     }
 
     fn is_alive(&self) -> bool {

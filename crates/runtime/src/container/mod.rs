@@ -35,7 +35,7 @@ pub use self::launch::HOSTNAME;
 pub use self::mounts::check_overlayfs;
 pub use self::unpack::{Otherwise, Unpack, Unpacked, unpack};
 pub use self::user_namespace::{ID_COUNT, ROOT_ID, check_user_namespaces};
-use crate::{Instance, Layers, Limits, Runtime, Wiring};
+use crate::{Image, Instance, Layers, Limits, Runtime, Wiring};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-guest"));
 
@@ -131,7 +131,7 @@ impl Runtime for Containers {
         name: &str,
         layers: Layers,
         limits: Limits,
-        image: &Path,
+        image: &Image,
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>> {
         let cgroup = Cgroup::new(&self.hierarchies, name);
@@ -166,6 +166,7 @@ impl Runtime for Containers {
                 match cgroup.guest() {
                     Some(pid) => {
                         cgroup.house_guest(pid).and_then(|()| cgroup.thaw_guest())?;
+                        cgroup.freeze_if_stopped(pid)?;
                         alive.push((name, Container::new(pid, cgroup, shared.clone())?));
                     }
                     None => cgroup.destroy()?,

@@ -1,7 +1,7 @@
 //! Bringing a container back from its memory image, and finding out whether that works here.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +11,7 @@ use super::cgroup::Cgroup;
 use super::instance::Container;
 use super::user_namespace::ROOT_ID;
 use super::{Containers, helper};
-use crate::{Instance, Layers, Limits, Runtime, Wiring};
+use crate::{Image, Instance, Layers, Limits, Runtime, Wiring};
 
 const PROBE: &str = "probe";
 
@@ -21,7 +21,7 @@ impl Containers {
         cgroup: &Cgroup,
         layers: Layers,
         limits: Limits,
-        image: &Path,
+        image: &Image,
         wiring: Wiring<'_>,
     ) -> Result<Arc<Container>> {
         let (fresh, unrun) = (cgroup.clone(), self.unrun_directory().join(cgroup.name()));
@@ -49,7 +49,10 @@ impl Containers {
         };
         let restored = restored.await;
         let container = run.finish(restored).await?;
-        container.settle_soon().await;
+        match image.frozen {
+            true => container.settle_frozen().await?,
+            false => container.settle_soon().await,
+        }
         Ok(container)
     }
 
@@ -80,7 +83,8 @@ impl Containers {
             let dumped = async { first.freeze().await.and(first.dump(&path("image")).await) }.await;
             first.stop().await.and(dumped)?;
             let no_network = Box::new(|_| Box::pin(async { Ok(()) }) as _);
-            let second = self.restore(PROBE, layers(), limits, &path("image"), no_network).await?;
+            let image = Image { directory: path("image"), frozen: false };
+            let second = self.restore(PROBE, layers(), limits, &image, no_network).await?;
             let answers = second.hang_up().await.is_ok();
             second.stop().await?;
             ensure!(answers, "the restored guest does not answer");

@@ -142,7 +142,9 @@ impl Maker {
     /// Returns the inode.
     pub(super) fn make(&self, plan: &Plan, data: impl Iterator<Item = Result<(u64, Bytes)>>) -> Result<u64> {
         let file = self.create(plan)?;
-        fill(&file, data)?;
+        if plan.attributes.kind() == FileType::RegularFile {
+            fill(&file, data)?;
+        }
         self.finish(&file, plan)
     }
 

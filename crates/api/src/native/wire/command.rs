@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use hibernal_engine::model::{self, Outcome};
 use hibernal_engine::protocol::frame::Stream;
 use hibernal_engine::protocol::{self, ExitStatus, TerminalSize};
-use hibernal_engine::{Output, ServiceStatus};
+use hibernal_engine::{Output, Retry, ServiceStatus};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -66,6 +66,8 @@ pub struct Command {
     pub user: String,
     /// The service of which this is a run.
     pub service: Option<String>,
+    /// The key that it was started with.
+    pub operation: Option<String>,
     pub started_at: Timestamp,
     /// Null while the command runs.
     pub exit: Option<Exit>,
@@ -75,12 +77,10 @@ impl From<model::Command> for Command {
     fn from(command: model::Command) -> Self {
         let exit = command.outcome.map(|outcome| match outcome {
             Outcome::Ended(exit) => exit.into(),
-            Outcome::Interrupted { at } => {
-                Exit { code: None, signal: None, reason: "interrupted".into(), at }
-            }
+            Outcome::Interrupted { at } => Exit::interrupted(at),
         });
-        let model::Command { id, pid, argv, user, service, started_at, .. } = command;
-        Self { id: id.to_string(), pid, argv, user, service, started_at, exit }
+        let model::Command { id, pid, argv, user, service, operation, started_at, .. } = command;
+        Self { id: id.to_string(), pid, argv, user, service, operation, started_at, exit }
     }
 }
 
@@ -92,6 +92,12 @@ pub struct Exit {
     /// `exited`, `signaled`, `timed_out`, `out_of_memory`, or `interrupted` where the sandbox stopped first.
     pub reason: String,
     pub at: Timestamp,
+}
+
+impl Exit {
+    fn interrupted(at: Timestamp) -> Self {
+        Self { code: None, signal: None, reason: "interrupted".into(), at }
+    }
 }
 
 impl From<protocol::Exit> for Exit {
@@ -111,7 +117,13 @@ impl From<protocol::Exit> for Exit {
 pub enum CommandLine {
     Started {
         id: String,
+        /// 0 where a receipt is replayed.
         pid: u32,
+        /// Set if an earlier request with the same key had started the command: `attached`, `replayed`, or
+        /// `rolled_back` for a replay of one whose files the sandbox no longer has.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[schema(value_type = Option<String>)]
+        retry: Option<Retry>,
     },
     Stdout(Chunk),
     Stderr(Chunk),
@@ -158,6 +170,7 @@ impl From<Output> for CommandLine {
             }
             Output::Lost { offset, length } => Self::Lost { offset, length },
             Output::Exited(exit) => Self::Exited(exit.into()),
+            Output::Interrupted(at) => Self::Exited(Exit::interrupted(at)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod command;
 mod file;
+mod operation;
 mod sandbox;
 mod snapshot;
 mod store;
@@ -17,9 +18,11 @@ use utoipa::ToSchema;
 
 pub use self::command::*;
 pub use self::file::*;
+pub use self::operation::*;
 pub use self::sandbox::*;
 pub use self::snapshot::*;
 pub use self::store::*;
+pub use crate::extract::IDEMPOTENCY_KEY;
 use crate::refusal::Refusal;
 
 /// The name by which a plain enum's value goes on the wire.
@@ -70,6 +73,7 @@ pub struct Problem {
 
 impl Problem {
     pub const ASLEEP: &str = "asleep";
+    pub const OUTCOME_UNKNOWN: &str = "outcome_unknown";
 
     pub(crate) fn of(Refusal { status, kind, message }: Refusal) -> Self {
         let code = match (kind, status.as_u16()) {
@@ -80,6 +84,8 @@ impl Problem {
             (Some(ErrorKind::Interrupted), _) => "interrupted",
             (Some(ErrorKind::CannotDump), _) => "cannot_dump",
             (Some(ErrorKind::Damaged), _) => "damaged",
+            (Some(ErrorKind::OutcomeUnknown), _) => Self::OUTCOME_UNKNOWN,
+            (Some(ErrorKind::UnknownVersion), _) => "unknown_version",
             (Some(ErrorKind::UnknownUser), _) => "unknown_user",
             (Some(ErrorKind::DiskFull), _) => "disk_full",
             (Some(ErrorKind::Exhausted), _) => "limit_reached",

@@ -327,17 +327,25 @@ pub struct Port {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Event {
-    /// Counts the sandbox's events from 1.
+    /// Rises with each event. It skips numbers at a recovery.
     pub sequence: u32,
     pub at: Timestamp,
     /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `archived`,
-    /// `downloaded`, `recovered`, `superseded`, `saves_behind`, `saves_caught_up`, `resized`,
+    /// `downloaded`, `recovered`, `superseded`, `saves_behind`, `saves_caught_up`, `out_of_memory`, `resized`,
     /// `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
     #[schema(value_type = String)]
     pub kind: EventKind,
     #[schema(value_type = String)]
     pub reason: Reason,
     pub detail: Option<String>,
+    /// Who asked. Null where the server acted by itself.
+    pub by: Option<String>,
+}
+
+impl From<(u32, model::Event)> for Event {
+    fn from((sequence, model::Event { at, kind, reason, detail, by }): (u32, model::Event)) -> Self {
+        Self { sequence, at, kind, reason, detail, by }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -170,7 +170,7 @@ pub struct Verified {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Damaged {
-    /// `sandbox`, `snapshot`, or `team` for templates and keys.
+    /// `sandbox`, `snapshot`, `team` for templates and keys, or `operations` for a sandbox's log of those.
     pub kind: String,
     pub id: String,
     /// Newest first.

@@ -43,6 +43,21 @@ impl Cgroup {
         }
     }
 
+    /// Turns processes that a restore has left stopped into frozen ones, of which no parent sees the stop. The guest
+    /// goes last, so that its being stopped shows that this has yet to be done.
+    pub(in crate::container) fn freeze_and_continue(&self, guest: Pid) -> Result<()> {
+        self.freeze()?;
+        let all = self.workload().into_iter().chain(self.processes(GUEST)).filter(|pid| *pid != guest);
+        // It fails only for a process that has ended.
+        all.for_each(|pid| _ = rustix::process::kill_process(pid, Signal::CONT));
+        Ok(rustix::process::kill_process(guest, Signal::CONT)?)
+    }
+
+    pub(in crate::container) fn freeze_if_stopped(&self, guest: Pid) -> Result<()> {
+        let status = read(format!("/proc/{}/status", guest.as_raw_pid())).unwrap_or_default();
+        if status.contains("\nState:\tT") { self.freeze_and_continue(guest) } else { Ok(()) }
+    }
+
     /// Ends one child of the guest while the rest of the workload stays frozen, and waits until it is reaped.
     pub(in crate::container) fn kill_frozen(&self, pid: Pid) -> Result<()> {
         rustix::process::kill_process(pid, Signal::KILL)?;

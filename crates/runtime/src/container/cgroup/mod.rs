@@ -195,6 +195,10 @@ impl Cgroup {
         })
     }
 
+    pub(super) fn oom_kills(&self) -> Result<u64> {
+        field(&read(self.file(WORK, "memory.oom_control", "memory.events"))?, "oom_kill")
+    }
+
     fn processes(&self, part: &str) -> Vec<Pid> {
         let list = self.directories().next().and_then(|top| read(top.join(part).join("cgroup.procs")).ok());
         list.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()

@@ -145,8 +145,8 @@ impl Criu {
     }
 
     /// Returns at the first step of the restore.
-    pub(super) async fn restore(&self, layers: Layers, cgroup: &Cgroup, image: &Path) -> Result<Run> {
-        let (this, directory) = (self.clone(), image.to_owned());
+    pub(super) async fn restore(&self, layers: Layers, cgroup: &Cgroup, image: &crate::Image) -> Result<Run> {
+        let (this, directory) = (self.clone(), image.directory.clone());
         let guest = spawn_blocking(move || this.guest_for(&directory)).await??;
         let (mount_points, sources): (Vec<_>, Vec<_>) = borrowed(cgroup, &guest).unzip();
         let external =
@@ -154,11 +154,12 @@ impl Criu {
         let options = Options {
             root: Some(stage::ROOT.into()),
             notify: true,
+            leave_stopped: image.frozen,
             external: mount_points.iter().enumerate().map(external).collect(),
             ..Options::default()
         };
         let restore = stage::Restore { layers, cgroup: cgroup.clone(), sources };
-        self.start(rpc::RESTORE, options, cgroup, image, Some(restore)).await
+        self.start(rpc::RESTORE, options, cgroup, &image.directory, Some(restore)).await
     }
 
     async fn start(

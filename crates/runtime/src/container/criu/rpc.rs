@@ -56,6 +56,8 @@ pub(super) struct Options {
     pub(super) skip_unaccepted_connections: bool,
     #[prost(int32, tag = "64")]
     pub(super) network_lock: i32,
+    #[prost(bool, tag = "69")]
+    pub(super) leave_stopped: bool,
 }
 
 #[derive(Message)]

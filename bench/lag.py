@@ -8,10 +8,11 @@ from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 
-from harness import MIB
+from harness import MIB, sh
 from harness.hosts import Host
 from harness.server import Box
 
+from .saves import quiet
 from .stores import Site, site
 from .timing import heading, row
 
@@ -62,9 +63,18 @@ def measure_lag(
     found = lags(site, boxes, began, ended)
     requests = sum(began < at < ended for at, *_ in site.backend.answered) / count * 3600 / (ended - began)
     figures = [statistics.median(found), statistics.quantiles(found, n=100)[98], max(found)]
-    row(f"{count} {name}", round(1000 * latency), *(f"{it:.2f}" for it in figures), 5, round(requests))
+    backlog = sh(f"btrfs subvolume list -d {host.directory}/pool").count("\n")
+    row(
+        f"{count} {name}",
+        round(1000 * latency),
+        *(f"{it:.2f}" for it in figures),
+        5,
+        round(requests),
+        backlog,
+    )
     host.purge_all()
     host.settle()
+    quiet(host)
 
 
 def measure_loss(site: Site, host: Host) -> None:
@@ -97,9 +107,10 @@ def measure(scratch: Path) -> None:
             "Most",
             "Target",
             "Requests an hour each",
+            "Captures not yet cleared",
         )
         for latency in [0, 0.05]:
             measure_lag(place, host, "at 1 MiB/s", 20, HEAVY, latency)
-        for count in [100, 200]:
+        for count in [100, 150, 200]:
             measure_lag(place, host, "at 4 KiB/s", count, LIGHT, 0.05)
         measure_loss(place, host)

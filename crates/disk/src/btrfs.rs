@@ -175,6 +175,29 @@ pub(crate) fn search(
     subvolume: &File,
     range: RangeInclusive<(u64, u8)>,
     since: u64,
+    visit: impl FnMut(Item<'_>) -> bool,
+) -> io::Result<()> {
+    search_tree(subvolume, 0, range, since, visit)
+}
+
+/// How many subvolumes have been deleted and not yet cleared away.
+pub(crate) fn pending_deletions(pool: &File) -> io::Result<usize> {
+    const ROOT_TREE: u64 = 1;
+    const ORPHANS: (u64, u8) = (-5i64 as u64, 48);
+    let mut count = 0;
+    search_tree(pool, ROOT_TREE, ORPHANS..=ORPHANS, 0, |_| {
+        count += 1;
+        true
+    })?;
+    Ok(count)
+}
+
+/// Tree 0 is that of `subvolume`.
+fn search_tree(
+    subvolume: &File,
+    tree: u64,
+    range: RangeInclusive<(u64, u8)>,
+    since: u64,
     mut visit: impl FnMut(Item<'_>) -> bool,
 ) -> io::Result<()> {
     const START: usize = 8 * SEARCH_WORDS;
@@ -184,7 +207,7 @@ pub(crate) fn search(
     let (mut inode, mut kind, mut offset) = (range.start().0, u32::from(range.start().1), 0);
     BUFFER.with_borrow_mut(|buffer| {
         loop {
-            let words = [0, inode, range.end().0, offset, u64::MAX, since + 1, u64::MAX];
+            let words = [tree, inode, range.end().0, offset, u64::MAX, since + 1, u64::MAX];
             buffer[..56].copy_from_slice(words.map(u64::to_ne_bytes).as_flattened());
             buffer[56..68]
                 .copy_from_slice([kind, range.end().1.into(), u32::MAX].map(u32::to_ne_bytes).as_flattened());

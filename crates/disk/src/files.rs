@@ -50,6 +50,10 @@ impl Pool {
         self.files_at(path, Kind::Disk, true)
     }
 
+    pub fn pending_deletions(&self) -> Result<usize> {
+        Ok(btrfs::pending_deletions(&File::open(&self.root)?)?)
+    }
+
     /// It takes both signs, since an overwrite in the page cache changes no inode until it is written out.
     pub fn has_changed(&self, disk: u64, since: Version) -> Result<bool> {
         let unwritten = Qgroup::parent(disk).unwritten(&self.qgroups)?;

@@ -92,6 +92,7 @@ impl Sandbox {
         }
         self.flush_ahead().await?;
         let turn = self.turn().await;
+        let _place = engine.await_capture().await?;
         turn.frozen(take(turn.record(), true)).await
     }
 }

@@ -21,12 +21,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use hibernal_catalog::{Catalog, Change, Mark};
-use hibernal_disk::Owners;
+use hibernal_disk::{Owners, Pool};
 use hibernal_runtime::container::{ID_COUNT, ROOT_ID};
 use hibernal_store::{Store, Subject};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 
 pub(crate) use self::definition::*;
 use self::ledger::Ledger;
@@ -38,6 +38,12 @@ pub use self::verify::{Damaged, Verified};
 use crate::locks::Locks;
 use crate::model::{self, NodeId, SaveSettings, SubvolumeId};
 use crate::{Engine, Error, ErrorKind, Result, StoreSettings, admission};
+
+/// btrfs makes them one after another, and those that wait for it stand still and are served in no order.
+const CAPTURES: usize = 3;
+/// It also clears away only one deleted subvolume in each transaction, and until then that holds its space.
+const MOST_PENDING_DELETIONS: usize = 4096;
+const DELETION_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) const OWNERS: Owners = Owners { first: ROOT_ID, count: ID_COUNT };
 
@@ -55,6 +61,7 @@ pub(crate) struct Saver {
     /// For subjects that are unsaved or have processes.
     ledgers: Mutex<HashMap<Subject, Arc<Ledger>>>,
     changed: Notify,
+    captures: Semaphore,
     clock: Mutex<Timestamp>,
     /// One for each subvolume that is being fetched.
     fetches: Locks<SubvolumeId>,
@@ -101,6 +108,7 @@ impl Saver {
             store,
             ledgers: Mutex::default(),
             changed: Notify::new(),
+            captures: Semaphore::new(CAPTURES),
             clock: Mutex::default(),
             fetches: Locks::default(),
             logs: Locks::default(),
@@ -203,6 +211,17 @@ impl Engine {
 
     pub(crate) async fn stored(&self, id: SubvolumeId) -> Result<Option<Stored>> {
         if self.saver.keeps_marks { Ok(self.catalog.stored(id).await?) } else { Ok(None) }
+    }
+
+    /// Where the pool cannot keep up, sandboxes queue here in order, and run meanwhile.
+    pub(crate) async fn await_capture(&self) -> Result<SemaphorePermit<'_>> {
+        let place = self.saver.captures.acquire().await.map_err(anyhow::Error::from)?;
+        while self.with_pool(Pool::pending_deletions).await? > MOST_PENDING_DELETIONS
+            && !self.stopping.is_cancelled()
+        {
+            tokio::time::sleep(DELETION_PAUSE).await;
+        }
+        Ok(place)
     }
 
     /// A bound that nothing could keep is refused.

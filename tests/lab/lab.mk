@@ -2,7 +2,9 @@
 
 .PHONY: test-lab test-minio test-vm install-lab
 
-test-lab: test-minio test-vm
+# The VM keeps only one CPU busy, so the two run side by side.
+test-lab: build $(BASE) $(WHEEL) $(TOOLS) target/lab/kernel/initramfs
+	$(MAKE) --jobs 2 --keep-going test-minio test-vm
 
 test-minio: build $(BASE) $(WHEEL) target/busybox $(TOOLS)
 	$(ISOLATED) $(VENV)/bin/pytest --minio $(or $(TESTS),@tests/lab/minio.txt)

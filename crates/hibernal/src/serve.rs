@@ -14,8 +14,18 @@ use crate::config::Config;
 
 const BACKLOG: u32 = 4096;
 
+pub(crate) fn run(config: Config) -> Result<()> {
+    // Each of glibc's arenas keeps the large buffers that saves have freed in it, and by default there are many.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and no other thread has started.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2)
+    };
+    serve(config)
+}
+
 #[tokio::main]
-pub(crate) async fn run(config: Config) -> Result<()> {
+async fn serve(config: Config) -> Result<()> {
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(variable("HIBERNAL_LOG").as_deref().unwrap_or("warn,hibernal=info")))
         .with_writer(std::io::stderr)

@@ -1,0 +1,29 @@
+"""Starts and stops the service."""
+
+import asyncio
+import signal
+
+from .api import application
+from .contexts import Contexts
+
+PORT = 49999
+
+
+async def serve() -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    contexts, warm = Contexts(), asyncio.Event()
+    # It listens first, so that after a boot an early request waits for the kernel and is not refused.
+    application(contexts, warm).listen(PORT, "127.0.0.1")
+    try:
+        await contexts.default("python").warm_up()
+        warm.set()
+        await stopping.wait()
+    finally:
+        for context in contexts.all():
+            await contexts.remove(context)
+
+
+def main() -> None:
+    asyncio.run(serve())

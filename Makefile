@@ -18,7 +18,7 @@ run: build $(BASE)
 build: install-run $(CRIU)
 	cargo build --release --locked --workspace
 
-test: lint build $(BASE) target/busybox tests/js/node_modules target/langgraph
+test: lint build $(BASE) target/busybox tests/js/node_modules target/langgraph target/registry target/mirror/made
 	cargo test --release --locked --workspace
 	$(if $(TESTS),$(ISOLATED) $(VENV)/bin/pytest $(TESTS),$(MAKE) --jobs 2 --keep-going --output-sync=none lane-1 lane-2)
 
@@ -33,7 +33,7 @@ lint: install-test $(WHEEL)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: build $(BASE) $(VENV)/installed target/docker/unpacked $(TOOLS)
+bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(TOOLS)
 	$(ISOLATED) env PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
 
 install-run:
@@ -55,6 +55,16 @@ target/busybox: | install-test
 	mkdir -p $@.d
 	cd $@.d && apt-get download busybox-static && dpkg -x busybox-static_*.deb .
 	cp "$$(find $@.d -type f -path '*/bin/busybox')" $@ && rm -r $@.d
+
+# Unpacked, since installing it would start a service.
+target/registry: | install-test
+	mkdir -p $@.d
+	cd $@.d && apt-get download docker-registry && dpkg -x docker-registry_*.deb .
+	cp $@.d/usr/bin/docker-registry $@ && rm -r $@.d
+
+target/mirror/made: tests/mirror.sh templates/code-interpreter-v1/requirements.txt $(BASE) | $(VENV)/installed
+	$(SUDO) tests/mirror.sh $(@D)
+	@$(SUDO) touch $@
 
 $(VENV)/installed: tests/requirements.txt examples/langgraph_agent/requirements.txt | install-test
 	python3 -m venv $(VENV)

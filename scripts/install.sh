@@ -3,7 +3,9 @@
 set -euo pipefail
 
 case $1 in
-run) packages=(btrfs-progs build-essential ca-certificates curl debian-archive-keyring debootstrap mount nftables) ;;
+run) packages=(
+    btrfs-progs build-essential ca-certificates curl debian-archive-keyring debootstrap fuse3 mount nftables rclone
+) ;;
 criu) packages=(
     libbsd-dev libcap-dev libnet1-dev libnftables-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev pkg-config
     protobuf-c-compiler protobuf-compiler uuid-dev

@@ -10,9 +10,10 @@ from e2b import Sandbox
 from harness import BASE, ROOT, kernel, require_isolation, sh, until
 from harness.effects import Effects
 from harness.hosts import Hosts
+from harness.images import REGISTRY, Registry
 from harness.s3 import Minio, Mock
 from harness.server import Box, Server
-from harness.world import World
+from harness.world import MIRROR, World
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +51,10 @@ def close_without_a_trace(server: Server, scratch: Path, before: dict[str, list[
 @pytest.fixture(scope="session")
 def shared_server(scratch: Path, world: World) -> Iterator[Server]:
     before = kernel.inventory(scratch)
-    server = Server(scratch / "data")
+    folders = f"--host-folders={scratch}/shown,{scratch}/shared:rw"
+    server = Server(
+        scratch / "data", MIRROR, folders, f"--private-hosts=http://{REGISTRY},http://127.0.0.1:5001"
+    )
     # Importing the template is slow under emulation, so the lab's VM comes with that done.
     if prepared := os.environ.get("PREPARED_DATA"):
         Path(prepared).rename(server.directory)
@@ -72,6 +76,29 @@ def server(shared_server: Server) -> Iterator[Server]:
     shared_server.purge_all()
     log = shared_server.log.read_bytes()[logged:].decode()
     assert [line for line in log.splitlines() if " ERROR " in line or "panicked" in line] == []
+
+
+@pytest.fixture
+def builder(server: Server) -> Iterator[Server]:
+    """The same server, for a test that makes templates. In the end nothing may be left of them."""
+    names = {template["name"] for template in server.call("GET", "templates")}
+    server.cli("template", "prune")
+    before = set(server.subvolumes("templates"))
+    yield server
+    server.purge_all()
+    made = [*server.call("GET", "templates"), *server.call("GET", "builds")]
+    for name in {it["name"] for it in made} - names:
+        server.cli("template", "rm", name)
+    server.cli("template", "prune")
+    until(lambda: set(server.subvolumes("templates")) <= before)
+
+
+@pytest.fixture
+def registry(scratch: Path) -> Iterator[Registry]:
+    registry = Registry(scratch / "registry")
+    yield registry
+    registry.close()
+    shutil.rmtree(registry.home)
 
 
 @pytest.fixture
@@ -142,7 +169,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     lane, lanes = map(int, config.getoption("lane").split("/"))
-    items[:] = items[lane - 1 :: lanes]
+    # The tests of one module that share a costly template stay together.
+    kept = {"test_interpreter": 0, "test_docker": 1}
+    items[:] = [item for at, item in enumerate(items) if kept.get(item.path.stem, at) % lanes == lane - 1]
 
 
 @pytest.fixture

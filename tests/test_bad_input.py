@@ -59,7 +59,7 @@ def test_native_create_is_refused(server: Server, body: Any, status: int, phrase
         ({"autoResume": {"enabled": True}}, "autoPause"),
         ({"metadata": {"hibernal.disk": "lots"}}, "hibernal.disk"),
         ({"iam": {"tokens": {"a": {}}}}, "iam"),
-        ({"volumeMounts": [{"name": "a", "path": "/a"}]}, "volumeMounts"),
+        ({"volumeMounts": [{"name": "a", "path": "a"}]}, "must start with"),
         ({"network": {"denyOut": ["203.0.113.0/24"]}}, "denyOut"),
     ],
     ids=str,
@@ -81,7 +81,9 @@ def test_every_native_route_is_documented_and_needs_a_key(server: Server) -> Non
     routes = [(method, path) for path, methods in document["paths"].items() for method in methods]
     assert len(routes) > 30
     for method, path in [*routes, ("get", "/api/openapi.json")]:
-        url = server.url + path.format(id=UNKNOWN, command="c", port=80, name="n", key="k")
+        url = server.url + path.format(
+            id=UNKNOWN, command="c", port=80, name="n", key="k", build="b", hash="h"
+        )
         for headers in [{}, {"Authorization": "Bearer wrong"}]:
             assert httpx.request(method, url, headers=headers).json()["code"] == "unauthorized", url
         if "{id}" in path:

@@ -1,6 +1,7 @@
 """The template code-interpreter-v1, through E2B's code interpreter SDK."""
 
 import base64
+from collections.abc import Iterator
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
@@ -8,6 +9,7 @@ from e2b_code_interpreter import Sandbox
 
 from harness.server import Box, Server
 
+TEMPLATE = "code-interpreter-v1"
 DRAW = "import random, numpy; print(random.random(), numpy.random.random())"
 SHOW = {
     "python": "import os; print(os.environ.get('{0}', ''))",
@@ -16,8 +18,18 @@ SHOW = {
 }
 
 
+@pytest.fixture(scope="module")
+def built(shared_server: Server) -> Iterator[None]:
+    """The first create builds it."""
+    assert TEMPLATE not in shared_server.cli("template", "ls").stdout.decode()
+    Sandbox.create().kill()
+    yield
+    shared_server.cli("template", "rm", TEMPLATE)
+    shared_server.cli("template", "prune")
+
+
 @pytest.fixture
-def interpreter(built_ins: Server, server: Server) -> Sandbox:
+def interpreter(built: None, server: Server) -> Sandbox:
     return Sandbox.create(envs={"COLOUR": "it's red"})
 
 

@@ -197,8 +197,11 @@ class Gateway(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, backend: Mock | Minio) -> None:
+    def __init__(self, backend: Mock | Minio, listener: socket.socket | None = None) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
+        if listener:
+            self.socket.close()
+            self.socket = listener
         self.backend = backend
         self.requests: MutableSequence[Request] = []
         #: It may wait, change the request, or return a status to answer with.

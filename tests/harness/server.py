@@ -155,6 +155,8 @@ class Server:
         while found := self.list(state="running,frozen,hibernated,stopped,archived,removed"):
             for sandbox in found:
                 self.http.delete(f"/api/sandboxes/{sandbox['id']}?purge=true")
+        for volume in self.call("GET", "volumes"):
+            self.call("DELETE", f"volumes/{volume['id']}")
 
     def subvolumes(self, kind: str) -> "builtins.list[Path]":
         return sorted((self.directory / "pool" / kind).iterdir())

@@ -12,13 +12,18 @@ from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import sh, until
+from . import ROOT, sh, until
 
 HOST = "203.0.113.1"
 PUBLIC = "203.0.113.10"
 # The same test host has these addresses too.
 PRIVATE = ["10.9.8.7", "172.16.9.8", "192.168.9.8", "100.64.9.8", "169.254.9.8"]
 NAME = "files.example.test"
+# With these a server builds its built-in templates from what the test host has.
+MIRROR = (
+    f"--build-variables=APT_SOURCE=deb [trusted=yes] http://{NAME}/mirror/debian ./,"
+    f"PIP_NO_INDEX=1,PIP_FIND_LINKS=http://{NAME}/mirror/wheels/,PIP_TRUSTED_HOST={NAME}"
+)
 RESOLVER = "127.0.0.53"
 CLONE_NEWNET = 0x4000_0000
 
@@ -39,6 +44,7 @@ class World:
         self.files = scratch / "world"
         self.files.mkdir()
         (self.files / "hello").write_text("hello from outside")
+        (self.files / "mirror").symlink_to(ROOT / "target/mirror")
         self.queries: list[str] = []
         self._holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
         self._namespace = Path(f"/proc/{self._holder.pid}/ns/net")

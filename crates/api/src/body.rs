@@ -89,6 +89,10 @@ pub(crate) fn upload(request: Request) -> Result<Upload> {
         .boxed())
 }
 
+pub(crate) fn archive(request: Request) -> Result<impl tokio::io::AsyncRead + Unpin + Send + 'static> {
+    Ok(StreamReader::new(upload(request)?.map_err(io::Error::other)))
+}
+
 /// An error aborts the connection, so that no client takes a part for the whole.
 pub(crate) fn streamed(data: impl Stream<Item = hibernal_engine::Result<Bytes>> + Send + 'static) -> Body {
     Body::from_stream(data.or_else(|error| async {

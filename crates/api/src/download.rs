@@ -4,14 +4,31 @@ use axum::http::header::{
     ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE,
     X_CONTENT_TYPE_OPTIONS,
 };
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
-use hibernal_engine::Files;
+use hibernal_engine::{Files, Volume};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::body::streamed;
 use crate::extract::header;
 use crate::refusal::{Refusal, Result};
+
+/// A sandbox's files are untrusted, and must never be rendered in the server's origin.
+fn attachment(name: &str) -> [(HeaderName, String); 3] {
+    [
+        (CONTENT_TYPE, "application/octet-stream".into()),
+        (
+            CONTENT_DISPOSITION,
+            format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(name, NON_ALPHANUMERIC)),
+        ),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+    ]
+}
+
+pub(crate) async fn from_volume(volume: &Volume, path: &str) -> Result<Response> {
+    Ok((attachment(path.rsplit('/').next().unwrap_or(path)), streamed(volume.read(path).await?))
+        .into_response())
+}
 
 pub(crate) async fn respond(files: &Files, path: &str, request: &HeaderMap) -> Result<Response> {
     // HTTP lets a server ignore a range that is malformed or has several parts.
@@ -31,21 +48,14 @@ pub(crate) async fn respond(files: &Files, path: &str, request: &HeaderMap) -> R
     };
     let (offset, length) = range.map_or((0, None), |(offset, length, _)| (offset, Some(length)));
     let (entry, data) = files.read(path, offset, length).await?;
-    // A sandbox's files are untrusted, and must never be rendered in the server's origin.
-    let name = utf8_percent_encode(&entry.name, NON_ALPHANUMERIC);
-    let headers = [
-        (CONTENT_TYPE, "application/octet-stream".into()),
-        (CONTENT_DISPOSITION, format!("attachment; filename*=UTF-8''{name}")),
-        (X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
-        (ACCEPT_RANGES, "bytes".into()),
-    ];
+    let (headers, ranges) = (attachment(&entry.name), [(ACCEPT_RANGES, "bytes")]);
     Ok(match range {
         // With no length, since a file may be growing, and those in /proc claim to be empty.
-        None => (headers, streamed(data)).into_response(),
+        None => (headers, ranges, streamed(data)).into_response(),
         Some((offset, length, size)) => {
             let part = format!("bytes {offset}-{}/{size}", offset + length - 1);
             let part = [(CONTENT_RANGE, part), (CONTENT_LENGTH, length.to_string())];
-            (StatusCode::PARTIAL_CONTENT, headers, part, streamed(data)).into_response()
+            (StatusCode::PARTIAL_CONTENT, headers, ranges, part, streamed(data)).into_response()
         }
     })
 }

@@ -46,7 +46,7 @@ impl From<Error> for Refusal {
             ErrorKind::PortClosed => StatusCode::BAD_GATEWAY,
             ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
-            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Unavailable | ErrorKind::Building => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => {
                 tracing::error!("a request failed: {message}");
                 StatusCode::INTERNAL_SERVER_ERROR

@@ -18,11 +18,54 @@ CREATE TABLE api_keys (
     UNIQUE (team, name)
 );
 
--- A template that was replaced or removed has no name, and stays while sandboxes or snapshots use it.
+-- A template that was replaced or removed has no tag, and stays while sandboxes or snapshots use it.
 CREATE TABLE templates (
     id BIGINT PRIMARY KEY,
     team TEXT NOT NULL REFERENCES teams (id),
-    name TEXT,
+    record TEXT NOT NULL
+);
+
+CREATE TABLE tags (
+    team TEXT NOT NULL REFERENCES teams (id),
+    name TEXT NOT NULL,
+    tag TEXT NOT NULL,
+    template BIGINT NOT NULL REFERENCES templates (id),
+    record TEXT NOT NULL,
+    PRIMARY KEY (team, name, tag)
+);
+CREATE INDEX tags_by_template ON tags (template);
+
+CREATE TABLE builds (
+    id TEXT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    name TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    log TEXT NOT NULL
+);
+CREATE INDEX builds_by_age ON builds (team, created_at);
+
+-- Subvolumes that can be made again, and the keys under which they are found.
+CREATE TABLE cached_subvolumes (
+    id BIGINT PRIMARY KEY,
+    node TEXT NOT NULL,
+    team TEXT NOT NULL REFERENCES teams (id),
+    used_at BIGINT NOT NULL
+);
+
+CREATE TABLE cache_keys (
+    node TEXT NOT NULL,
+    key TEXT NOT NULL,
+    subvolume BIGINT NOT NULL REFERENCES cached_subvolumes (id) ON DELETE CASCADE,
+    note TEXT NOT NULL,
+    PRIMARY KEY (node, key)
+);
+CREATE INDEX cache_keys_by_subvolume ON cache_keys (subvolume);
+
+CREATE TABLE volumes (
+    id TEXT PRIMARY KEY,
+    team TEXT NOT NULL REFERENCES teams (id),
+    name TEXT NOT NULL,
     record TEXT NOT NULL,
     UNIQUE (team, name)
 );
@@ -59,6 +102,13 @@ CREATE TABLE sandbox_metadata (
     value TEXT NOT NULL,
     PRIMARY KEY (sandbox, key)
 );
+
+CREATE TABLE sandbox_volumes (
+    volume TEXT NOT NULL,
+    sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,
+    PRIMARY KEY (volume, sandbox)
+);
+CREATE INDEX sandbox_volumes_by_sandbox ON sandbox_volumes (sandbox);
 
 CREATE TABLE commands (
     sandbox TEXT NOT NULL REFERENCES sandboxes (id) ON DELETE CASCADE,

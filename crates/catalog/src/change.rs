@@ -8,9 +8,9 @@ use sqlx::{AnyConnection, query};
 
 use crate::model::{
     ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId,
-    State, SubvolumeId, TeamId, Template,
+    State, SubvolumeId, TeamId, Template, Volume, VolumeId,
 };
-use crate::{OperationChange, Result};
+use crate::{OperationChange, Result, TemplateChange};
 
 #[derive(Debug)]
 pub enum Change {
@@ -24,14 +24,11 @@ pub enum Change {
         team: TeamId,
         name: String,
     },
-    /// Takes the name from any template that has it. The template itself may be there already.
-    AddTemplate(Template),
-    /// Adds it without its name, unless it is there already.
-    AddRetiredTemplate(Template),
-    RetireTemplate {
-        team: TeamId,
-        name: String,
-    },
+    /// Unless it is there already.
+    AddTemplate(Box<Template>),
+    Templates(TemplateChange),
+    PutVolume(Volume),
+    DeleteVolume(VolumeId),
     DeleteTemplate(SubvolumeId),
     AddSandbox(Arc<Sandbox>),
     UpdateSandbox(Arc<Sandbox>),
@@ -119,12 +116,21 @@ impl Change {
                 query("DELETE FROM api_keys WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
             }
             Self::AddTemplate(template) => {
-                retire_template(&template.team, &template.name).execute(&mut *db).await?;
-                add_template(template)?.execute(&mut *db).await?;
-                query("UPDATE templates SET name = $2 WHERE id = $1").bind(template.id.column()).bind(&template.name)
+                query("INSERT INTO templates (id, team, record) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+                    .bind(template.id.column())
+                    .bind(template.team.as_str())
+                    .bind(json(template)?)
             }
-            Self::AddRetiredTemplate(template) => add_template(template)?,
-            Self::RetireTemplate { team, name } => retire_template(team, name),
+            Self::Templates(change) => return change.apply(db).await,
+            Self::PutVolume(volume) => query(
+                "INSERT INTO volumes (id, team, name, record) VALUES ($1, $2, $3, $4)
+                 ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
+            )
+            .bind(volume.id.as_str())
+            .bind(volume.team.as_str())
+            .bind(&volume.name)
+            .bind(json(volume)?),
+            Self::DeleteVolume(id) => query("DELETE FROM volumes WHERE id = $1").bind(id.as_str()),
             Self::DeleteTemplate(id) => query("DELETE FROM templates WHERE id = $1").bind(id.column()),
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::UpdateSandbox(sandbox) => bind_sandbox(
@@ -244,15 +250,6 @@ impl Change {
 
 type Query<'q> = sqlx::query::Query<'q, sqlx::Any, sqlx::any::AnyArguments>;
 
-fn retire_template<'q>(team: &'q TeamId, name: &'q str) -> Query<'q> {
-    query("UPDATE templates SET name = NULL WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
-}
-
-fn add_template(template: &Template) -> Result<Query<'_>> {
-    let insert = query("INSERT INTO templates (id, team, record) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-    Ok(insert.bind(template.id.column()).bind(template.team.as_str()).bind(json(template)?))
-}
-
 fn bind_mark<'q>(sql: &'static str, mark: &'q Mark) -> Query<'q> {
     query(sql).bind(mark.node.as_str()).bind(&mark.subject).bind(mark.at.as_microsecond())
 }
@@ -288,6 +285,11 @@ async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     for (key, value) in &sandbox.metadata {
         let insert = query("INSERT INTO sandbox_metadata (sandbox, key, value) VALUES ($1, $2, $3)");
         insert.bind(sandbox.id.as_str()).bind(key).bind(value).execute(&mut *db).await?;
+    }
+    for (volume, _) in sandbox.volumes() {
+        let insert =
+            query("INSERT INTO sandbox_volumes (volume, sandbox) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+        insert.bind(volume.as_str()).bind(sandbox.id.as_str()).execute(&mut *db).await?;
     }
     Ok(())
 }

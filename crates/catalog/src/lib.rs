@@ -6,6 +6,8 @@ pub mod model;
 mod operations;
 mod query;
 mod saving;
+mod templates;
+mod volumes;
 mod writer;
 
 use std::path::Path;
@@ -18,6 +20,7 @@ use sqlx::{AnyPool, ConnectOptions, Executor};
 pub use self::change::{Change, Mark};
 pub use self::operations::OperationChange;
 pub use self::query::{Cursor, Filter};
+pub use self::templates::TemplateChange;
 pub use self::writer::Survives;
 use self::writer::Writer;
 

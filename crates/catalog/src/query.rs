@@ -9,7 +9,7 @@ use sqlx::{AssertSqlSafe, query_as, query_scalar};
 
 use crate::model::{
     ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Sandbox, SandboxId, Snapshot, StateKind,
-    SubvolumeId, TeamId, Template,
+    SubvolumeId, TeamId,
 };
 use crate::{Catalog, Result};
 
@@ -74,27 +74,6 @@ impl Catalog {
     pub async fn keys(&self) -> Result<Vec<ApiKey>> {
         let rows = query_as("SELECT hash, team, name FROM api_keys").fetch_all(&self.pool).await?;
         Ok(rows.into_iter().map(|(hash, team, name)| ApiKey { hash, team: TeamId(team), name }).collect())
-    }
-
-    pub async fn template(&self, team: &TeamId, name: &str) -> Result<Option<Template>> {
-        let query = query_scalar("SELECT record FROM templates WHERE team = $1 AND name = $2");
-        Ok(parse(query.bind(team.as_str()).bind(name).fetch_optional(&self.pool).await?)?.pop())
-    }
-
-    pub async fn templates(&self, team: &TeamId) -> Result<Vec<Template>> {
-        let query =
-            query_scalar("SELECT record FROM templates WHERE team = $1 AND name IS NOT NULL ORDER BY name");
-        parse(query.bind(team.as_str()).fetch_all(&self.pool).await?)
-    }
-
-    /// Templates that have no name, no sandbox and no snapshot.
-    pub async fn unused_templates(&self) -> Result<Vec<Template>> {
-        let query = query_scalar(
-            "SELECT record FROM templates WHERE name IS NULL
-             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)
-             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template = templates.id)",
-        );
-        parse(query.fetch_all(&self.pool).await?)
     }
 
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use sqlx::{query_as, query_scalar};
 
-use crate::model::{NodeId, Sandbox, SubvolumeId, TeamId, Template};
+use crate::model::{NodeId, Sandbox, SubvolumeId, TeamId};
 use crate::query::parse;
 use crate::{Catalog, Mark, Result};
 
@@ -36,19 +36,6 @@ impl Catalog {
             .into_iter()
             .map(TeamId)
             .collect())
-    }
-
-    /// Each with whether it still has its name.
-    pub async fn all_templates(&self, team: &TeamId) -> Result<Vec<(Template, bool)>> {
-        let query =
-            query_as("SELECT record, name FROM templates WHERE team = $1 ORDER BY id").bind(team.as_str());
-        let rows: Vec<(String, Option<String>)> = query.fetch_all(&self.pool).await?;
-        rows.into_iter().map(|(record, name)| Ok((serde_json::from_str(&record)?, name.is_some()))).collect()
-    }
-
-    pub async fn template_by_id(&self, id: SubvolumeId) -> Result<Option<Template>> {
-        let query = query_scalar("SELECT record FROM templates WHERE id = $1").bind(id.column());
-        Ok(parse(query.fetch_optional(&self.pool).await?)?.pop())
     }
 
     /// Those that have been hibernated or stopped since before that time, the longest first.

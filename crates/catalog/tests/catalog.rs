@@ -20,8 +20,16 @@ fn sandbox(name: Option<&str>) -> anyhow::Result<Sandbox> {
 async fn open(directory: &tempfile::TempDir) -> anyhow::Result<Catalog> {
     let (catalog, Sandbox { template: id, team, created_at, .. }) =
         (Catalog::open(directory.path()).await?, sandbox(None)?);
-    let template = Template { id, team, name: "base".into(), size: Default::default(), created_at };
-    catalog.commit(vec![Change::AddTemplate(template)]).await?;
+    let template = Template {
+        id,
+        team,
+        name: "base".into(),
+        size: Default::default(),
+        defaults: Default::default(),
+        recipe: None,
+        created_at,
+    };
+    catalog.commit(vec![Change::AddTemplate(template.into())]).await?;
     Ok(catalog)
 }
 

@@ -206,7 +206,7 @@ fn mount(source: &Path, target: &Path, options: &str) -> Result<()> {
     run(Command::new("mount").args(["--types=btrfs", "--options", options]).arg(source).arg(target)).map(drop)
 }
 
-fn run(command: &mut Command) -> Result<String> {
+pub(crate) fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());

@@ -61,12 +61,7 @@ impl Pool {
     }
 
     fn files_at(&self, path: PathBuf, kind: Kind, is_capture: bool) -> Result<Files> {
-        let top = match kind {
-            Kind::Template => "root",
-            Kind::Disk | Kind::Snapshot => "upper",
-            Kind::Image => "",
-        };
-        let directory = File::open(path.join(top))?;
+        let directory = File::open(path.join(kind.top()))?;
         Ok(Files {
             top: directory.metadata()?.ino(),
             tree: btrfs::subvolume_info(&path)?.tree,
@@ -114,6 +109,16 @@ impl Files {
             true
         })?;
         Ok(changed)
+    }
+
+    /// What the files take, whichever subvolume wrote them.
+    pub(crate) fn size(&self) -> io::Result<u64> {
+        let mut bytes = 0;
+        btrfs::search(&self.directory, (self.top, 0)..=(LAST_INODE, u8::MAX), 0, |item| {
+            bytes += inode::bytes_used(&item).unwrap_or_default();
+            true
+        })?;
+        Ok(bytes)
     }
 
     pub fn inode(&self, number: u64) -> io::Result<Inode> {
@@ -164,7 +169,7 @@ impl Files {
                 rustix::fs::syncfs(&self.directory)?;
                 Numbering::write(&self.path, self.version()?, numbers)
             }
-            Kind::Template | Kind::Image => Ok(()),
+            Kind::Template | Kind::Image | Kind::Cache => Ok(()),
         }
     }
 }

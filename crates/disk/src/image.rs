@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::btrfs::{self, Qgroup};
+use crate::btrfs;
 use crate::{Kind, Pool};
 
 #[derive(Debug)]
@@ -18,10 +18,7 @@ pub struct SealedImage {
 impl Pool {
     /// Returns the empty directory to dump into.
     pub fn begin_image(&self, id: u64) -> Result<PathBuf> {
-        let path = self.path(Kind::Image, id);
-        self.create_qgroup(id)?;
-        btrfs::create_subvolume(&path, None, Some(Qgroup::parent(id)), false)
-            .context("cannot make a subvolume")?;
+        let path = self.create(Kind::Image, id, u64::MAX)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
         Ok(path)
     }

@@ -60,6 +60,11 @@ pub(crate) fn changed_in(item: &Item<'_>) -> Option<u64> {
     (item.kind == INODE_ITEM).then(|| word(item.data, 8))
 }
 
+/// Those of a file's data, if this is the item that tells.
+pub(crate) fn bytes_used(item: &Item<'_>) -> Option<u64> {
+    (item.kind == INODE_ITEM).then(|| word(item.data, 24))
+}
+
 /// Names with the same hash share an item. Each comes with the start of its header, and its value.
 fn entries(mut data: &[u8]) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
     std::iter::from_fn(move || {

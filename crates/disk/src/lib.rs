@@ -3,9 +3,10 @@
 //! ```text
 //! format                       the version of this layout
 //! templates/<id>/root          a template's files: the shared lower layer of its sandboxes
-//! disks/<id>/{upper,work}      a sandbox's own layer
+//! disks/<id>/{upper,work}      a sandbox's own layer, or in `upper` alone a volume
 //! snapshots/<id>/{upper,work}  a read-only copy of one
 //! images/<id>                  a memory image
+//! caches/<id>                  what a bucket mount has yet to upload
 //! captures/<id>                a disk at one instant, for as long as it is being read
 //! ```
 //!
@@ -13,7 +14,9 @@
 
 mod backing;
 mod btrfs;
+mod caches;
 mod ceiling;
+mod contents;
 mod diff;
 mod export;
 mod files;
@@ -22,11 +25,12 @@ mod inode;
 mod numbering;
 mod owners;
 mod sparse;
+mod template;
 mod view;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -37,6 +41,7 @@ pub use self::backing::{PoolConfig, Space, check_btrfs, check_programs, space};
 use self::btrfs::Qgroup;
 pub use self::ceiling::BootRoom;
 use self::ceiling::{BOOT_SLACK, Ceiling};
+pub use self::contents::{Attributes, Contents, Draft, Facts};
 pub use self::diff::{Diff, Difference};
 pub use self::export::Export;
 pub use self::files::{Files, Version};
@@ -57,10 +62,19 @@ pub enum Kind {
     Disk,
     Snapshot,
     Image,
+    Cache,
 }
 
 impl Kind {
-    const ALL: [Self; 4] = [Self::Template, Self::Disk, Self::Snapshot, Self::Image];
+    const ALL: [Self; 5] = [Self::Template, Self::Disk, Self::Snapshot, Self::Image, Self::Cache];
+
+    fn top(self) -> &'static str {
+        match self {
+            Self::Template => "root",
+            Self::Disk | Self::Snapshot => "upper",
+            Self::Image | Self::Cache => "",
+        }
+    }
 
     fn directory(self) -> &'static str {
         match self {
@@ -68,6 +82,7 @@ impl Kind {
             Self::Disk => "disks",
             Self::Snapshot => "snapshots",
             Self::Image => "images",
+            Self::Cache => "caches",
         }
     }
 }
@@ -182,30 +197,26 @@ impl Pool {
         Ok(btrfs::attach_qgroup(&self.root, Qgroup::parent(id), Qgroup::POOL)?)
     }
 
-    /// Returns the empty directory to fill with at most `limit` bytes.
-    pub fn begin_template(&self, id: u64, limit: u64) -> Result<PathBuf> {
-        let path = self.path(Kind::Template, id);
+    /// Makes an empty subvolume that can hold `limit` bytes.
+    fn create(&self, kind: Kind, id: u64, limit: u64) -> Result<PathBuf> {
+        let path = self.path(kind, id);
         self.create_qgroup(id)?;
         btrfs::create_subvolume(&path, None, Some(Qgroup::parent(id)), false)
             .context("cannot make a subvolume")?;
-        self.set_quota(id, limit)?;
-        let root = path.join("root");
-        fs::create_dir(&root)?;
-        fs::set_permissions(&root, fs::Permissions::from_mode(0o755))?;
-        Ok(root)
+        self.set_quota(id, limit).map(|()| path)
     }
 
-    /// Makes the template durable and read-only, and returns its size.
-    pub fn seal_template(&self, id: u64) -> Result<u64> {
-        let path = self.path(Kind::Template, id);
-        let root = path.join("root").metadata()?;
-        // Disks inherit these two. The upper directory lends its owner and mode to the sandbox's `/`.
-        ["upper", "work"].iter().try_for_each(|name| fs::create_dir(path.join(name)))?;
-        std::os::unix::fs::chown(path.join("upper"), Some(root.uid()), Some(root.gid()))?;
-        fs::set_permissions(path.join("upper"), root.permissions())?;
-        rustix::fs::syncfs(File::open(&path)?)?;
-        btrfs::make_read_only(&path)?;
-        self.usage(id)
+    /// Makes a disk that lies over no template, and that every user of a sandbox can write to.
+    pub fn begin_volume(&self, id: u64, owners: Owners) -> Result<()> {
+        let top = self.create(Kind::Disk, id, u64::MAX)?.join("upper");
+        fs::create_dir(&top)?;
+        std::os::unix::fs::chown(&top, Some(owners.first), Some(owners.first))?;
+        Ok(fs::set_permissions(top, fs::Permissions::from_mode(0o777))?)
+    }
+
+    /// The directory that holds the files of a template, a disk or a volume.
+    pub fn top(&self, kind: Kind, id: u64) -> PathBuf {
+        self.path(kind, id).join(kind.top())
     }
 
     /// Makes `id` a copy of `source` that shares its blocks. Only a disk is writable.

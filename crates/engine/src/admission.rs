@@ -48,7 +48,7 @@ pub(crate) fn require(condition: bool, complaint: impl FnOnce() -> String) -> Re
 }
 
 impl Engine {
-    pub(crate) fn default_resources(&self) -> Resources {
+    pub fn default_resources(&self) -> Resources {
         let Resources { cpus, memory, disk } = self.settings.default_resources;
         Resources { cpus: cpus.min(self.host.cpus), memory: memory.min(self.host.memory), disk }
     }

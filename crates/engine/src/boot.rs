@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Context;
 use hibernal_disk::{BootRoom, Kind};
 use hibernal_protocol::{Hello, Request};
-use hibernal_runtime::{Image, Instance, Layers, Limits, Wiring};
+use hibernal_runtime::{Image, Instance, Layers, Limits, Mode, Wiring};
 
 use crate::guest::Guest;
-use crate::model::{self, Reason, Recovery, Resources, SandboxId, SubvolumeId};
+use crate::model::{self, Mount, Reason, Recovery, Resources, SandboxId, SubvolumeId, TeamId};
 use crate::subvolumes::Scratch;
 use crate::{Engine, Error, Result, crash};
 
@@ -20,6 +20,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Shape {
     pub(crate) template: SubvolumeId,
     pub(crate) outbound: bool,
+    pub(crate) mode: Mode,
 }
 
 /// What is to be started.
@@ -31,12 +32,8 @@ pub(crate) struct Plan {
     pub(crate) resources: Resources,
 }
 
-impl Plan {
-    pub(crate) fn of(record: &model::Sandbox) -> Self {
-        let shape = Shape { template: record.template, outbound: record.network.outbound };
-        Self { id: record.id.clone(), disk: record.disk, shape, resources: record.resources }
-    }
-}
+/// A memory image, which is an error where there should have been one, and the mounts that it may have had.
+pub(crate) type Memory<'a> = (Result<Image>, &'a TeamId, &'a [Mount]);
 
 #[derive(Debug)]
 pub(crate) struct Booted {
@@ -60,6 +57,15 @@ pub(crate) fn restore_failed(id: &SandboxId, error: Error) -> Recovery {
 }
 
 impl Engine {
+    pub(crate) fn plan(&self, record: &model::Sandbox) -> Plan {
+        let shape = Shape {
+            template: record.template,
+            outbound: record.network.outbound,
+            mode: self.mode(record.docker),
+        };
+        Plan { id: record.id.clone(), disk: record.disk, shape, resources: record.resources }
+    }
+
     pub(crate) fn limits(&self, resources: Resources) -> Limits {
         Limits { cpus: resources.cpus, memory_bytes: resources.memory.0, pids: self.settings.pids }
     }
@@ -79,21 +85,22 @@ impl Engine {
         self.start_on(self.copy(shape.template, Kind::Disk).await?, shape, resources, None).await
     }
 
-    /// `image` is an error where there should have been one.
     pub(crate) async fn start_on(
         &self,
         disk: Scratch,
         shape: Shape,
         resources: Resources,
-        image: Option<Result<Image>>,
+        memory: Option<Memory<'_>>,
     ) -> Result<Unclaimed> {
         let plan = Plan { id: SandboxId::random(), disk: disk.id, shape, resources };
-        let (booted, loss) = match image {
+        let (booted, loss) = match memory {
             None => (self.boot(&plan).await?, None),
-            Some(image) => match async { self.restore(&plan, &image?, async { Ok(()) }).await }.await {
-                Ok(booted) => (booted, None),
-                Err(error) => (self.boot(&plan).await?, Some(restore_failed(&plan.id, error))),
-            },
+            Some((image, team, mounts)) => {
+                match async { self.restore(&plan, &image?, team, mounts, async { Ok(()) }).await }.await {
+                    Ok(booted) => (booted, None),
+                    Err(error) => (self.boot(&plan).await?, Some(restore_failed(&plan.id, error))),
+                }
+            }
         };
         disk.keep();
         Ok(Unclaimed { plan, booted, loss })
@@ -125,11 +132,20 @@ impl Engine {
 
     pub(crate) async fn boot(&self, plan: &Plan) -> Result<Booted> {
         let (layers, room) = self.open_disk(plan).await?;
-        let instance = self.runtime.boot(plan.id.as_str(), layers, self.limits(plan.resources)).await?;
+        let data = self.docker_data(plan).await?;
+        let instance =
+            self.runtime.boot(plan.id.as_str(), layers, self.limits(plan.resources), plan.shape.mode).await?;
         crash::point("boot.launched");
         let network =
             async { Ok(self.network.attach(instance.network_namespace()?, plan.shape.outbound).await?) };
-        let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greet(&*instance));
+        let greeted = async {
+            let guest = greet(&*instance).await?;
+            for mount in &data {
+                instance.attach(mount).await.context("cannot mount Docker's data")?;
+            }
+            Ok(guest)
+        };
+        let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greeted);
         crash::point("boot.ready");
         or_stop(ready.map(|((), (), guest)| guest), instance, false).await
     }
@@ -139,8 +155,14 @@ impl Engine {
         &self,
         plan: &Plan,
         image: &Image,
+        team: &TeamId,
+        mounts: &[Mount],
         meanwhile: impl Future<Output = Result<()>> + Send,
     ) -> Result<Booted> {
+        let mut sources = Vec::new();
+        for mount in mounts {
+            sources.push(self.open_mount(plan, team, mount).await?);
+        }
         let (layers, room) = self.open_disk(plan).await?;
         let wiring: Wiring = Box::new(|namespace| {
             Box::pin(async {
@@ -152,7 +174,7 @@ impl Engine {
         });
         let instance = self
             .runtime
-            .restore(plan.id.as_str(), layers, self.limits(plan.resources), image, wiring)
+            .restore(plan.id.as_str(), layers, self.limits(plan.resources), image, &sources, wiring)
             .await?;
         crash::point("restore.done");
         let connect = async {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
 use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::Kind;
 use hibernal_protocol::Env;
+use hibernal_runtime::Mode;
 use jiff::Timestamp;
 
 use crate::admission::{self, require};
@@ -17,7 +17,8 @@ use crate::model::{
 };
 use crate::snapshots::Seed;
 use crate::{
-    Caller, Engine, Error, ErrorKind, Keyed, Result, Sandbox, WantedResources, crash, parse_duration, store,
+    Caller, Engine, Error, ErrorKind, Keyed, NewMount, Result, Sandbox, WantedResources, crash, docker,
+    parse_duration, store,
 };
 
 /// For a worker that is given none.
@@ -28,6 +29,10 @@ const WORKER_LIFETIME: Duration = Duration::from_hours(1);
 pub struct NewSandbox {
     /// A template, or else a snapshot, or a sandbox and one of its saves as `SANDBOX@POINT`.
     pub template: String,
+    /// With the base template, it means the one that has Docker.
+    pub docker: bool,
+    /// Besides those of a snapshot.
+    pub mounts: Vec<NewMount>,
     pub name: Option<String>,
     pub resources: WantedResources,
     pub timeout: Option<Duration>,
@@ -62,6 +67,9 @@ impl NewSandbox {
             let duration = || parse_duration(value).map(Some).map_err(unfit);
             match setting {
                 "name" => self.name = Some(value.clone()),
+                "docker" => {
+                    self.docker = value.trim().parse().map_err(|_| unfit("it is true or false".into()))?
+                }
                 "disk" => self.resources.disk = Some(value.parse().map_err(unfit)?),
                 "idle" => (self.limits.idle, self.wake) = (duration()?, Wake::Always),
                 "lifetime" => self.lifetime = duration()?,
@@ -75,8 +83,8 @@ impl NewSandbox {
                 "parent" => self.worker = Some(Worker { parent: value.clone(), inherit_secrets: false }),
                 _ => {
                     return Err(unfit(
-                        "no such setting; there are name, disk, idle, lifetime, max_age, parent, save_interval, max_lag \
-                         and leave_out".into(),
+                        "no such setting; there are name, disk, docker, idle, lifetime, max_age, parent, save_interval, \
+                         max_lag and leave_out".into(),
                     ));
                 }
             }
@@ -116,7 +124,11 @@ pub(crate) struct Order {
 
 impl Order {
     pub(crate) fn shape(&self) -> Shape {
-        Shape { template: self.seed.template, outbound: self.new.network.outbound }
+        Shape {
+            template: self.seed.template,
+            outbound: self.new.network.outbound,
+            mode: if self.seed.docker { Mode::Docker } else { Mode::Plain },
+        }
     }
 }
 
@@ -136,7 +148,8 @@ impl Engine {
                 return made;
             }
             let _in_use = engine.template_use.read().await;
-            let (seed, ()) = tokio::try_join!(engine.seed(&caller, &new.template), engine.require_room())?;
+            let (seed, ()) =
+                tokio::try_join!(engine.seed_or_build(&caller, &new.template), engine.require_room())?;
             let resources = engine.grant(new.resources, seed.resources).await?;
             let request = claim.as_ref().map(|claim| claim.request.clone());
             engine.fill(Order { request, ..engine.order(caller, seed, new).await? }, resources).await
@@ -148,6 +161,12 @@ impl Engine {
     pub(crate) fn admit(&self, new: NewSandbox) -> Result<NewSandbox> {
         let mut new = new.with_settings_from_metadata()?;
         new.check()?;
+        if new.docker && new.template == crate::BASE_TEMPLATE {
+            new.template = crate::DOCKER_TEMPLATE.into();
+        }
+        if new.docker || new.template == crate::DOCKER_TEMPLATE {
+            self.require_docker_allowed()?;
+        }
         self.check_can_hold(&new.saving)?;
         if new.wake == Wake::Always {
             new.limits.idle = new.limits.idle.or(Some(self.settings.default_idle));
@@ -159,13 +178,19 @@ impl Engine {
     async fn fill(self: &Arc<Self>, order: Order, resources: Resources) -> Result<Sandbox> {
         order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
         self.fetch_seed(&order.seed).await?;
-        let unclaimed = if order.seed.disk == order.seed.template {
-            self.obtain(order.shape(), resources).await?
-        } else {
-            let image =
-                OptionFuture::from(order.seed.memory.as_ref().map(|image| self.open_image(image))).await;
-            self.start_on(self.copy(order.seed.disk, Kind::Disk).await?, order.shape(), resources, image)
+        let unclaimed = if order.seed.disk != order.seed.template {
+            let memory = match &order.seed.memory {
+                Some(image) => {
+                    Some((self.open_image(image).await, &order.caller.team, &order.seed.mounts[..]))
+                }
+                None => None,
+            };
+            self.start_on(self.copy(order.seed.disk, Kind::Disk).await?, order.shape(), resources, memory)
                 .await?
+        } else if let Some(warm) = self.start_warm(&order, resources).await? {
+            warm
+        } else {
+            self.obtain(order.shape(), resources).await?
         };
         self.claim(unclaimed, order, resources).await
     }
@@ -186,7 +211,16 @@ impl Engine {
         }
         if !new.may_inherit() {
             (seed.env, seed.memory) = (Env::new(), None);
+            seed.mounts.retain(|mount| !matches!(mount.source, model::MountSource::Bucket(_)));
         }
+        if new.docker && !seed.docker {
+            (seed.docker, seed.memory) = (true, None);
+        }
+        if seed.docker {
+            self.require_docker_allowed()?;
+        }
+        docker::fit_services(&mut seed.services, seed.docker);
+        self.add_mounts(&caller, &mut seed.mounts, std::mem::take(&mut new.mounts)).await?;
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
@@ -215,6 +249,9 @@ impl Engine {
             name: new.name,
             template: seed.template,
             template_name: seed.template_name,
+            profile: seed.profile,
+            docker: seed.docker,
+            mounts: seed.mounts,
             disk: unclaimed.plan.disk,
             memory: None,
             dump_failure: None,
@@ -257,6 +294,11 @@ impl Engine {
         let (parent, heir_of) = (order.parent.clone(), order.heir_of.clone());
         let recorded = async {
             let record = Arc::new(self.describe(&unclaimed, order, resources)?);
+            for mount in &record.mounts {
+                self.attach(&*unclaimed.booted.instance, &record, mount).await?;
+            }
+            let _in_use = self.hold_volumes(&record).await?;
+
             // The cell and its turn come first, since a list shows the sandbox from the moment of the commit.
             let turn = Sandbox::new(self, self.registry.insert(record.clone())).turn().await;
             let mut changes = vec![

@@ -41,6 +41,8 @@ pub enum ErrorKind {
     DiskFull,
     /// A limit on a count was reached.
     Exhausted,
+    /// A built-in template is being built for its first use.
+    Building,
     Unavailable,
     Internal,
 }
@@ -56,6 +58,19 @@ impl Error {
 
     pub(crate) fn no_sandbox(reference: impl Display) -> Self {
         Self::new(ErrorKind::NoSandbox, format!("sandbox {:?} was not found", reference.to_string()))
+    }
+
+    pub(crate) fn shutting_down() -> Self {
+        Self::new(ErrorKind::Unavailable, "the server is shutting down; try again")
+    }
+
+    /// For what is wrong with a caller's input, or with a host that the caller has named.
+    pub(crate) fn unfit(error: anyhow::Error) -> Self {
+        Self::invalid(format!("{error:#}"))
+    }
+
+    pub(crate) fn context(self, what: impl Display) -> Self {
+        Self { message: format!("{what}: {}", self.message), ..self }
     }
 
     /// For a failure of the connection to a guest.

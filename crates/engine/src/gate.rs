@@ -1,11 +1,11 @@
-//! The two reasons for which a workload is frozen. It runs only when there is neither.
+//! The reasons for which a workload is frozen. It runs only when there is none.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use hibernal_runtime::Instance;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 #[derive(Debug)]
 pub(crate) struct Gate {
@@ -38,6 +38,14 @@ impl Gate {
         self.instance.stop().await
     }
 
+    /// Freezes the workload for the sake of a volume, and keeps everyone else from thawing it meanwhile.
+    pub(crate) async fn still(&self) -> Still<'_> {
+        let shut = self.shut.lock().await;
+        // One that cannot be frozen must not keep the volume from being saved.
+        let has_frozen = !*shut && !self.is_held() && self.instance.freeze().await.is_ok();
+        Still { frozen: has_frozen.then_some(&*self.instance), _shut: shut }
+    }
+
     pub(crate) fn is_held(&self) -> bool {
         self.held.load(Ordering::Acquire)
     }
@@ -52,5 +60,20 @@ impl Gate {
         }
         self.held.store(held, Ordering::Release);
         Ok(())
+    }
+}
+
+#[must_use]
+pub(crate) struct Still<'a> {
+    frozen: Option<&'a dyn Instance>,
+    _shut: MutexGuard<'a, bool>,
+}
+
+impl Still<'_> {
+    pub(crate) async fn release(self) -> Result<()> {
+        match self.frozen {
+            Some(instance) => instance.thaw().await,
+            None => Ok(()),
+        }
     }
 }

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hibernal_catalog::Change;
 use hibernal_disk::Kind;
 use hibernal_runtime::Layers;
-use hibernal_runtime::container::Otherwise;
+use hibernal_runtime::container::tree::{Otherwise, Unpacked};
 use tokio::io::AsyncRead;
 
 use crate::admission::check_plain_path;
@@ -61,19 +60,19 @@ impl Engine {
                 }
             };
             match (engine.unpack(root.id, archive, other).await?, layer) {
-                (false, Some((disk, seed, resources))) => {
+                (Unpacked::Files, Some((disk, seed, resources))) => {
                     let order = engine.order(caller, seed, new).await?;
                     engine
                         .claim(engine.start_on(disk, order.shape(), resources, None).await?, order, resources)
                         .await
                 }
                 _ => {
+                    let size = engine.seal(&root).await?;
                     let template = engine
-                        .keep_template(root, caller.team.clone(), IMPORTED.into(), Change::AddRetiredTemplate)
+                        .add_template(root, size, &caller.team, IMPORTED, Default::default(), None)
                         .await?;
                     engine.janitor.look_for_unused_templates();
-                    let (seed, resources) =
-                        (engine.seed_of_template(template.id, template.name), engine.default_resources());
+                    let (seed, resources) = (engine.seed_of_template(template), engine.default_resources());
                     let (resources, order) = (
                         engine.grant(new.resources, resources).await?,
                         engine.order(caller, seed, new).await?,

@@ -58,6 +58,10 @@ impl Engine {
 
     /// Purges the sandboxes that were removed longest ago, until their disks should make enough room.
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
+        // What can be made again goes first.
+        if self.evict_unused_since(None, jiff::Timestamp::MAX).await?.is_some_and(|count| count > 0) {
+            return Ok(());
+        }
         let mut freed = 0;
         for removed in self.catalog.sandboxes_in(&self.node, StateKind::Removed).await? {
             if freed >= MIN_POOL_FREE.0 || self.stopping.is_cancelled() {
@@ -103,5 +107,5 @@ pub(crate) async fn run(engine: Arc<Engine>) {
             }
         }
     };
-    tokio::join!(clean, keep_room);
+    tokio::join!(clean, keep_room, crate::cache::expire(&engine));
 }

@@ -14,7 +14,7 @@ use hibernal_protocol::Env;
 use parking_lot::RwLock;
 
 use crate::data_directory::{ADMIN_KEY_FILE, MASTER_KEY_FILE, read_or_create, replace};
-use crate::model::{ApiKey, Sandbox, SandboxId, TeamId};
+use crate::model::{ApiKey, Sandbox, TeamId};
 use crate::{Result, Settings};
 
 /// The version of the master key's file, and of what is sealed with it.
@@ -110,7 +110,7 @@ impl Keys {
     }
 
     /// For variables that come from the store.
-    pub(crate) fn lock_if_foreign(&self, id: &SandboxId, sealed: &mut String) {
+    pub(crate) fn lock_if_foreign(&self, id: &impl fmt::Display, sealed: &mut String) {
         if self.unseal(id, sealed).is_err() {
             sealed.insert_str(0, LOCKED);
         }
@@ -125,7 +125,7 @@ impl Keys {
         self.derive(&format!("{purpose} token {} {}", sandbox.id, sandbox.token_rotation)).to_string()
     }
 
-    fn derive(&self, purpose: &str) -> blake3::Hash {
+    pub(crate) fn derive(&self, purpose: &str) -> blake3::Hash {
         blake3::keyed_hash(&self.master.read(), purpose.as_bytes())
     }
 
@@ -133,21 +133,22 @@ impl Keys {
         XChaCha20Poly1305::new(self.derive("variables").as_bytes().into())
     }
 
-    pub(crate) fn seal(&self, id: &SandboxId, env: &Env) -> Result<String> {
+    /// `id` is whose they are: a sandbox, or a team.
+    pub(crate) fn seal(&self, id: &impl fmt::Display, env: &Env) -> Result<String> {
         let nonce: [u8; 24] = rand::random();
         let plain = serde_json::to_vec(env).map_err(anyhow::Error::from)?;
         let sealed =
-            self.cipher().encrypt(&nonce.into(), Payload { msg: &plain, aad: id.as_str().as_bytes() });
+            self.cipher().encrypt(&nonce.into(), Payload { msg: &plain, aad: id.to_string().as_bytes() });
         let sealed = sealed.map_err(|_| anyhow!("cannot encrypt the sandbox's variables"))?;
         Ok(format!("{FORMAT}{}", BASE64_STANDARD.encode([&nonce[..], &sealed].concat())))
     }
 
-    pub(crate) fn unseal(&self, id: &SandboxId, sealed: &str) -> Result<Env> {
+    pub(crate) fn unseal(&self, id: &impl fmt::Display, sealed: &str) -> Result<Env> {
         let open = || {
             let bytes =
                 BASE64_STANDARD.decode(sealed.trim_start_matches(LOCKED).strip_prefix(FORMAT)?).ok()?;
             let (nonce, msg) = bytes.split_first_chunk::<24>()?;
-            let plain = self.cipher().decrypt(nonce.into(), Payload { msg, aad: id.as_str().as_bytes() });
+            let plain = self.cipher().decrypt(nonce.into(), Payload { msg, aad: id.to_string().as_bytes() });
             serde_json::from_slice(&plain.ok()?).ok()
         };
         Ok(open().or_else(|| sealed.starts_with(LOCKED).then(Env::new)).context(
@@ -212,6 +213,7 @@ fn read_admin_key(path: &Path, given: Option<&str>) -> anyhow::Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::SandboxId;
 
     #[test]
     fn variables_open_only_with_their_key_and_sandbox() {

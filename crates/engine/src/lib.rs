@@ -3,9 +3,13 @@
 mod activity;
 mod admission;
 mod boot;
+mod buckets;
+mod build;
+mod cache;
 mod crash;
 mod create;
 mod data_directory;
+mod docker;
 pub mod doctor;
 mod error;
 mod gate;
@@ -16,6 +20,7 @@ mod janitor;
 mod keys;
 mod locks;
 mod metrics;
+mod mounts;
 mod registry;
 mod requests;
 mod sandbox;
@@ -27,6 +32,8 @@ mod startup;
 mod store;
 mod subvolumes;
 mod templates;
+mod volumes;
+mod warm;
 
 use std::sync::Arc;
 
@@ -34,7 +41,8 @@ use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Filter, model};
 use hibernal_disk::Pool;
-pub use hibernal_disk::{Diff, Difference};
+pub use hibernal_disk::{Attributes, Diff, Difference, Facts};
+pub use hibernal_image as image;
 use hibernal_net::Network;
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
@@ -46,6 +54,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::activity::{Awake, Cause};
 pub use self::admission::{MAX_PAGE, WantedResources};
+pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, is_built_in};
 pub use self::create::{NewSandbox, Worker};
 pub use self::data_directory::ADMIN_KEY_FILE;
 pub use self::error::{Error, ErrorKind, Result};
@@ -53,11 +62,12 @@ pub use self::import::Placement;
 pub use self::keys::{Caller, Token};
 pub use self::metrics::Sample;
 use self::model::{NodeId, Size, StateKind};
+pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
 pub use self::sandbox::*;
 pub use self::settings::{Settings, StoreSettings, default_criu, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
-pub use self::templates::BASE_TEMPLATE;
+pub use self::volumes::{NewVolume, Volume};
 
 #[derive(Debug)]
 pub struct Engine {
@@ -70,6 +80,8 @@ pub struct Engine {
     pool: Arc<Pool>,
     runtime: Box<dyn Runtime>,
     network: Network,
+    buckets: hibernal_runtime::container::Buckets,
+    builds: build::Builds,
     registry: registry::Registry,
     spares: spares::Spares,
     schedule: schedule::Schedule,
@@ -77,10 +89,15 @@ pub struct Engine {
     saver: store::Saver,
     request_locks: locks::Locks<(model::TeamId, String)>,
     operation_locks: locks::Locks<(model::SandboxId, String)>,
+    /// Held while a volume is fetched or removed, and while a sandbox that mounts it is recorded.
+    volume_locks: locks::Locks<model::VolumeId>,
+    /// One for each key of the cache whose value is being made.
+    cache_locks: locks::Locks<String>,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
     hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
-    /// Held for reading from when a template is looked up until a record or a spare refers to it.
+    /// Held for reading from when a template is looked up until a record or a spare refers to it, and for as
+    /// long as anything from the cache is used.
     template_use: tokio::sync::RwLock<()>,
     /// Work that a shutdown waits for.
     tasks: TaskTracker,
@@ -209,7 +226,7 @@ impl Engine {
         // Taken before the check, so that a shutdown cannot slip in between the two.
         let _guard = self.tasks.token();
         if self.stopping.is_cancelled() {
-            return Err(Error::new(ErrorKind::Unavailable, "the server is shutting down; try again"));
+            return Err(Error::shutting_down());
         }
         self.tasks.spawn(work).await.map_err(anyhow::Error::from)?
     }

@@ -47,6 +47,8 @@ pub(crate) struct Live {
     pub(crate) instance: Arc<dyn Instance>,
     /// Freezes and thaws go through this.
     pub(crate) gate: Gate,
+    /// Cancelled once the services that a boot has started are ready, or have had their time.
+    pub(crate) ready: CancellationToken,
     /// Absent while frozen.
     pub(crate) guest: Mutex<Option<Guest>>,
     /// The revision of the guest's journal up to which commands are in the catalog.

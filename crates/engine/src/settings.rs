@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Retention;
+use hibernal_image::PrivateHosts;
+use hibernal_protocol::Env;
+
 use crate::model::{Resources, Size};
+use crate::{HostFolders, Retention};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -20,6 +23,13 @@ pub struct Settings {
     /// With less available, frozen sandboxes are hibernated early. A tenth of the host's by default.
     pub memory_reserve: Option<Size>,
     pub criu: PathBuf,
+    pub rclone: PathBuf,
+    pub allows_docker: bool,
+    /// Registries and buckets that may be reached although their addresses are private.
+    pub private_hosts: PrivateHosts,
+    pub host_folders: HostFolders,
+    /// For the steps of built-in templates.
+    pub build_variables: Env,
     pub pids: u32,
     /// How many booted sandboxes wait for each recently used kind.
     pub spares: usize,
@@ -68,6 +78,11 @@ impl Settings {
             hibernate_after: Duration::from_secs(60),
             memory_reserve: None,
             criu: default_criu(),
+            rclone: "rclone".into(),
+            allows_docker: true,
+            private_hosts: PrivateHosts::default(),
+            host_folders: HostFolders::default(),
+            build_variables: Env::new(),
             pids: 4096,
             spares: 4,
             undelete_period: Duration::from_hours(24),

@@ -8,7 +8,8 @@ use hibernal_catalog::{Change, Cursor};
 use hibernal_protocol::Env;
 
 use crate::model::{
-    MemoryImage, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId, Template,
+    MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId,
+    Template,
 };
 use crate::subvolumes::Scratch;
 use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission, store};
@@ -18,6 +19,9 @@ use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission, store};
 pub(crate) struct Seed {
     pub(crate) template: SubvolumeId,
     pub(crate) template_name: String,
+    pub(crate) profile: Profile,
+    pub(crate) docker: bool,
+    pub(crate) mounts: Vec<Mount>,
     /// The template itself, where nothing lies over it.
     pub(crate) disk: SubvolumeId,
     pub(crate) memory: Option<MemoryImage>,
@@ -34,14 +38,23 @@ pub(crate) struct Seed {
 }
 
 impl Engine {
-    pub(crate) fn seed_of_template(&self, id: SubvolumeId, name: String) -> Seed {
+    pub(crate) fn seed_of_template(&self, Template { id, name, defaults, .. }: Template) -> Seed {
+        let usual = self.default_resources();
         Seed {
             template: id,
             template_name: name,
+            profile: defaults.profile,
+            docker: defaults.docker,
+            mounts: Vec::new(),
             disk: id,
             memory: None,
-            resources: self.default_resources(),
-            services: Services::new(),
+            // The template may come from a larger host.
+            resources: Resources {
+                cpus: defaults.cpus.unwrap_or(usual.cpus).min(self.host.cpus),
+                memory: defaults.memory.unwrap_or(usual.memory).min(self.host.memory),
+                disk: defaults.disk.unwrap_or(usual.disk),
+            },
+            services: defaults.services,
             env: Env::new(),
             leave_out: BTreeSet::new(),
             spans: Vec::new(),
@@ -50,12 +63,25 @@ impl Engine {
         }
     }
 
+    /// For the template that a sandbox has.
+    pub(crate) async fn seed_under(&self, record: &crate::model::Sandbox) -> Result<Seed> {
+        let template = self
+            .catalog
+            .template_by_id(record.template)
+            .await?
+            .ok_or_else(|| Error::no_sandbox(&record.id))?;
+        Ok(Seed { template_name: record.template_name.clone(), ..self.seed_of_template(template) })
+    }
+
     pub(crate) fn seed_of_snapshot(&self, snapshot: Snapshot) -> Result<Seed> {
         Ok(Seed {
             env: self.keys.unseal(&snapshot.sandbox, &snapshot.sealed_env)?,
             origin: Some(format!("snapshot {}", snapshot.name.as_deref().unwrap_or(snapshot.id.as_str()))),
             template: snapshot.template,
             template_name: snapshot.template_name,
+            profile: snapshot.profile,
+            docker: snapshot.docker,
+            mounts: snapshot.mounts,
             disk: snapshot.disk,
             memory: snapshot.memory,
             resources: snapshot.resources,
@@ -71,10 +97,19 @@ impl Engine {
             return self.sandbox(caller, sandbox).await?.seed_of_save(point.to_owned().into()).await;
         }
         match self.template(caller, reference).await {
-            Ok(Template { id, name, .. }) => Ok(self.seed_of_template(id, name)),
+            Ok(template) => Ok(self.seed_of_template(template)),
             Err(missing) => {
                 self.seed_of_snapshot(self.catalog.snapshot(&caller.team, reference).await?.ok_or(missing)?)
             }
+        }
+    }
+
+    pub(crate) async fn seed_or_build(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Seed> {
+        match self.seed(caller, reference).await {
+            Err(error) if error.kind == ErrorKind::NotFound && crate::is_built_in(reference) => {
+                Ok(self.seed_of_template(self.build_for_first_use(caller, reference).await?))
+            }
+            found => found,
         }
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::boot::{Shape, Unclaimed};
-use crate::model::TeamId;
+use crate::model::{DEFAULT_TAG, TeamId};
 use crate::{BASE_TEMPLATE, Engine, Result};
 
 /// Spares are kept for this many of the most recently used shapes.
@@ -47,10 +47,14 @@ impl Engine {
     /// Readies spares for what a create gets by default.
     pub(crate) async fn prime_spares(&self) -> Result<()> {
         let _in_use = self.template_use.read().await;
-        if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE).await?
+        if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE, DEFAULT_TAG).await?
             && self.holds(base.id).await?
         {
-            self.spares.want(Shape { template: base.id, outbound: true });
+            self.spares.want(Shape {
+                template: base.id,
+                outbound: true,
+                mode: hibernal_runtime::Mode::Plain,
+            });
         }
         Ok(())
     }

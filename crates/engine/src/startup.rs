@@ -12,13 +12,14 @@ use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit};
 
 use crate::admission::Host;
+use crate::build::Builds;
 use crate::data_directory::DataDirectory;
 use crate::keys::Keys;
 use crate::model::{self, Reason, Size, StateKind};
 use crate::store::Saver;
 use crate::{
-    Engine, Sandbox, Settings, WantedResources, activity, doctor, hibernator, janitor, metrics, schedule,
-    spares,
+    Engine, Sandbox, Settings, WantedResources, activity, buckets, doctor, hibernator, janitor, metrics,
+    schedule, spares,
 };
 
 impl Engine {
@@ -52,6 +53,8 @@ impl Engine {
                 cpus: runtime.cpu_count(),
                 memory: Size(system.totalram * u64::from(system.mem_unit)),
             },
+            buckets: runtime.buckets(&settings.rclone),
+            builds: Builds::new(runtime.cpu_count()),
             settings,
             node: directory.node,
             started_at: Timestamp::now(),
@@ -67,6 +70,8 @@ impl Engine {
             saver,
             request_locks: Default::default(),
             operation_locks: Default::default(),
+            volume_locks: Default::default(),
+            cache_locks: Default::default(),
             reserved: Default::default(),
             hibernation: Default::default(),
             template_use: Default::default(),
@@ -82,6 +87,7 @@ impl Engine {
         engine.start_saving().await;
         engine.tasks.spawn(schedule::run(engine.clone()));
         engine.tasks.spawn(janitor::run(engine.clone()));
+        engine.tasks.spawn(buckets::run(engine.clone()));
         engine.tasks.spawn(hibernator::run(engine.clone()));
         engine.tasks.spawn(activity::run(engine.clone()));
         engine.tasks.spawn(metrics::run(engine.clone()));
@@ -151,7 +157,8 @@ impl Engine {
         self.reserved.lock().await.drain(..).for_each(|id| self.janitor.dispose(id));
         self.delete_disposed().await?;
         self.catalog.flush().await?;
-        if self.registry.cells().iter().all(|cell| cell.live().is_none()) {
+        if !self.wind_down_buckets().await? && self.registry.cells().iter().all(|cell| cell.live().is_none())
+        {
             self.runtime.release().await?;
             self.network.release().await?;
             self.with_pool(Pool::release).await?;

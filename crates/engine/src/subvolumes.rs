@@ -46,7 +46,12 @@ impl Engine {
                 id
             }
         };
-        Ok(Scratch { id, janitor: Some(self.janitor.clone()) })
+        Ok(self.own(id))
+    }
+
+    /// For one that is marked disposable, and that nothing uses any more.
+    pub(crate) fn own(&self, id: SubvolumeId) -> Scratch {
+        Scratch { id, janitor: Some(self.janitor.clone()) }
     }
 
     /// False for one that is only in the store.

@@ -1,112 +1,163 @@
-//! Templates: the read-only root filesystems that sandboxes start from.
+//! Templates, the read-only root filesystems that sandboxes start from, and the names and tags by which they are found.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
-use hibernal_catalog::Change;
-use hibernal_runtime::container::{HOSTNAME, Otherwise, Unpack, Unpacked, unpack};
+use hibernal_catalog::{Change, TemplateChange};
 use jiff::Timestamp;
-use tokio::io::AsyncRead;
 
-use crate::model::{Size, SubvolumeId, TeamId, Template};
+use crate::admission::{check_name, require};
+use crate::model::{BuildId, DEFAULT_TAG, Defaults, Size, Tag, TeamId, Template};
 use crate::subvolumes::Scratch;
-use crate::{Caller, Engine, Error, ErrorKind, Result, admission, store};
+use crate::{Caller, Engine, Error, ErrorKind, Result, store};
 
-pub const BASE_TEMPLATE: &str = "base";
-const MAX_TEMPLATE: Size = Size::gib(64);
+const MAX_TAG: usize = 128;
+const MAX_TAGS_AT_ONCE: usize = 100;
 
-/// These are the same in every sandbox, so they are ordinary files of the template that a sandbox may edit.
-fn network_files() -> Vec<(PathBuf, String)> {
-    vec![
-        ("/etc/hostname".into(), format!("{HOSTNAME}\n")),
-        (
-            "/etc/hosts".into(),
-            format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost\n"),
-        ),
-        ("/etc/resolv.conf".into(), format!("nameserver {}\n", hibernal_net::GATEWAY)),
-    ]
+/// Splits `name[:tag]`.
+pub(crate) fn split(reference: &str) -> (&str, Option<&str>) {
+    reference.split_once(':').map_or((reference, None), |(name, tag)| (name, Some(tag)))
+}
+
+fn check_tags(tags: &[String]) -> Result<()> {
+    require((1..=MAX_TAGS_AT_ONCE).contains(&tags.len()), || {
+        format!("name from 1 to {MAX_TAGS_AT_ONCE} tags")
+    })?;
+    tags.iter().try_for_each(|tag| {
+        let is_plain = tag.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+        require(is_plain && (1..=MAX_TAG).contains(&tag.len()), || {
+            format!("the tag {tag:?} must have from 1 to {MAX_TAG} letters, digits and \"._-\"")
+        })
+    })
+}
+
+fn missing(reference: &str) -> Error {
+    let advice = match crate::is_built_in(reference) {
+        true => format!("build it with \"hibernal template build {reference}\""),
+        false => "\"hibernal template ls\" lists those that exist".into(),
+    };
+    Error::new(ErrorKind::NotFound, format!("template {reference:?} was not found; {advice}"))
 }
 
 impl Engine {
-    pub async fn templates(&self, caller: &Caller) -> Result<Vec<Template>> {
-        Ok(self.catalog.templates(&caller.team).await?)
+    /// Of one name, or of all, in order.
+    pub async fn tags(&self, caller: &Caller, name: Option<&str>) -> Result<Vec<(Tag, Template)>> {
+        let mut all = Vec::new();
+        for tag in self.catalog.tags(&caller.team, name).await? {
+            all.extend(self.catalog.template_by_id(tag.template).await?.map(|template| (tag, template)));
+        }
+        Ok(all)
     }
 
-    pub async fn template(&self, caller: &Caller, name: &str) -> Result<Template> {
-        self.catalog.template(&caller.team, name).await?.ok_or_else(|| {
-            let advice = match name {
-                BASE_TEMPLATE => "build it with \"hibernal template build base\"",
-                _ => "\"hibernal template ls\" lists those that exist",
-            };
-            Error::new(ErrorKind::NotFound, format!("template {name:?} was not found; {advice}"))
-        })
+    /// By `name[:tag]`.
+    pub async fn template(&self, caller: &Caller, reference: &str) -> Result<Template> {
+        let (name, tag) = split(reference);
+        let found = self.catalog.template(&caller.team, name, tag.unwrap_or(DEFAULT_TAG)).await?;
+        Ok(Template { name: name.into(), ..found.ok_or_else(|| missing(reference))? })
     }
 
-    /// Makes a template from a tar of a root directory. Sandboxes of one that it replaces keep the old one.
-    pub async fn import_template(
-        self: &Arc<Self>,
-        caller: &Caller,
+    /// Returns the name in `reference`, and its tag with the others, if a new template may have them.
+    pub(crate) async fn admit_name(
+        &self,
+        team: &TeamId,
+        reference: &str,
+        mut tags: Vec<String>,
+    ) -> Result<(String, Vec<String>)> {
+        let (name, tag) = split(reference);
+        tags.extend(tag.or(tags.is_empty().then_some(DEFAULT_TAG)).map(String::from));
+        tags.sort();
+        tags.dedup();
+        check_name(name).and(check_tags(&tags))?;
+        match self.catalog.snapshot(team, name).await? {
+            Some(_) => {
+                Err(Error::new(ErrorKind::AlreadyExists, format!("a snapshot is called {name:?} already")))
+            }
+            None => Ok((name.into(), tags)),
+        }
+    }
+
+    /// It has no tag yet, and so lasts only while the caller holds `template_use`.
+    pub(crate) async fn add_template(
+        &self,
+        sealed: Scratch,
+        size: Size,
+        team: &TeamId,
         name: &str,
-        archive: impl AsyncRead + Unpin + Send + 'static,
+        defaults: Defaults,
+        recipe: Option<String>,
     ) -> Result<Template> {
-        admission::check_name(name)?;
-        if self.catalog.snapshot(&caller.team, name).await?.is_some() {
-            return Err(Error::new(
-                ErrorKind::AlreadyExists,
-                format!("a snapshot is called {name:?} already"),
-            ));
-        }
-        self.require_room().await?;
-        let (engine, team, name) = (self.clone(), caller.team.clone(), name.to_owned());
-        self.finish(async move {
-            let scratch = engine.reserve().await?;
-            engine.unpack(scratch.id, archive, Otherwise::TakeAsRoot).await?;
-            let template = engine.keep_template(scratch, team, name, Change::AddTemplate).await?;
-            engine.janitor.look_for_unused_templates();
-            engine.prime_spares().await?;
-            Ok(template)
-        })
-        .await
-    }
-
-    /// Makes the subvolume `id` for an archive of a root directory. False if the archive went elsewhere.
-    pub(crate) async fn unpack(
-        &self,
-        id: SubvolumeId,
-        archive: impl AsyncRead + Unpin,
-        other: Otherwise,
-    ) -> Result<bool> {
-        let root = self.with_pool(move |pool| pool.begin_template(id.0, MAX_TEMPLATE.0)).await?;
-        let job = Unpack { root, files: network_files(), other };
-        match self.stopping.run_until_cancelled(unpack(archive, &job)).await.transpose()? {
-            Some(Unpacked::Refused(reason)) => self.require_room().await.and(Err(Error::invalid(reason))),
-            Some(unpacked) => Ok(matches!(unpacked, Unpacked::Root)),
-            None => Err(Error::new(ErrorKind::Unavailable, "the server is shutting down; try again")),
-        }
-    }
-
-    pub(crate) async fn keep_template(
-        &self,
-        filled: Scratch,
-        team: TeamId,
-        name: String,
-        add: fn(Template) -> Change,
-    ) -> Result<Template> {
-        let id = filled.id;
-        let size = Size(self.with_pool(move |pool| pool.seal_template(id.0)).await?);
-        let template = Template { id, team, name, size, created_at: Timestamp::now() };
-        let changes = vec![add(template.clone()), Change::UnmarkDisposable(self.node.clone(), id)];
-        self.commit_about([store::of_team(&template.team)], changes).await?;
-        filled.keep();
+        let (id, created_at) = (sealed.id, Timestamp::now());
+        let template =
+            Template { id, team: team.clone(), name: name.into(), size, defaults, recipe, created_at };
+        let changes = vec![
+            Change::AddTemplate(template.clone().into()),
+            Change::UnmarkDisposable(self.node.clone(), id),
+        ];
+        self.catalog.commit(changes).await?;
+        sealed.keep();
         Ok(template)
     }
 
-    /// The name is free at once, and the files go with the last sandbox that uses them.
-    pub async fn remove_template(&self, caller: &Caller, name: &str) -> Result<()> {
-        let Template { team, name, .. } = self.template(caller, name).await?;
-        self.commit_about([store::of_team(&team)], vec![Change::RetireTemplate { team, name }]).await?;
+    /// Sandboxes of the templates that had these tags keep those.
+    pub(crate) async fn put_tags(
+        &self,
+        template: &Template,
+        name: &str,
+        tags: &[String],
+        build: &BuildId,
+    ) -> Result<Vec<Tag>> {
+        let tag = |tag: &String| Tag {
+            team: template.team.clone(),
+            name: name.into(),
+            tag: tag.clone(),
+            template: template.id,
+            build: build.clone(),
+            created_at: Timestamp::now(),
+        };
+        let tags: Vec<_> = tags.iter().map(tag).collect();
+        self.change_tags(&template.team, tags.iter().cloned().map(TemplateChange::Tag)).await?;
+        self.prime_spares().await.map(|()| tags)
+    }
+
+    async fn change_tags(&self, team: &TeamId, changes: impl Iterator<Item = TemplateChange>) -> Result<()> {
+        self.commit_about([store::of_team(team)], changes.map(Change::Templates).collect()).await?;
         self.janitor.look_for_unused_templates();
         Ok(())
+    }
+
+    /// Gives further tags of the same name to what `name[:tag]` stands for.
+    pub async fn tag_template(&self, caller: &Caller, reference: &str, tags: &[String]) -> Result<Vec<Tag>> {
+        check_tags(tags)?;
+        let ((name, tag), _in_use) = (split(reference), self.template_use.read().await);
+        let found = self
+            .tags(caller, Some(name))
+            .await?
+            .into_iter()
+            .find(|(it, _)| it.tag == tag.unwrap_or(DEFAULT_TAG));
+        let (known, template) = found.ok_or_else(|| missing(reference))?;
+        self.put_tags(&template, name, tags, &known.build).await
+    }
+
+    pub async fn untag_template(&self, caller: &Caller, name: &str, tags: &[String]) -> Result<()> {
+        check_tags(tags)?;
+        let mut found = self.catalog.tags(&caller.team, Some(name)).await?;
+        found.retain(|it| tags.contains(&it.tag));
+        if found.is_empty() {
+            return Err(missing(&format!("{name}:{}", tags[0])));
+        }
+        self.change_tags(&caller.team, found.into_iter().map(TemplateChange::Untag)).await
+    }
+
+    /// One tag, or without one the name with all its tags and builds. The files go with the last sandbox that uses them.
+    pub async fn remove_template(&self, caller: &Caller, reference: &str) -> Result<()> {
+        let (team, name) = match split(reference) {
+            (name, Some(tag)) => return self.untag_template(caller, name, &[tag.into()]).await,
+            (name, None) => (&caller.team, name),
+        };
+        let tags = self.catalog.tags(team, Some(name)).await?;
+        if tags.is_empty() && self.catalog.builds(team, Some(name)).await?.is_empty() {
+            return Err(missing(name));
+        }
+        self.builds.cancel_all(team, name);
+        let builds = TemplateChange::ForgetBuilds { team: team.clone(), name: name.into() };
+        self.change_tags(team, tags.into_iter().map(TemplateChange::Untag).chain([builds])).await
     }
 
     /// False if it has to be tried again. Waiting for its turn would hold up every create behind a download.
@@ -115,10 +166,12 @@ impl Engine {
             return Ok(true);
         }
         let Ok(_alone) = self.template_use.try_write() else { return Ok(false) };
-        for Template { id, team, .. } in self.catalog.unused_templates().await? {
+        for template in self.catalog.unused_templates().await? {
+            let id = template.id;
             self.discard_spares(|shape| shape.template == id).await;
+            self.forget_warm_starts(&template).await?;
             let changes = vec![Change::DeleteTemplate(id), Change::MarkDisposable(self.node.clone(), id)];
-            self.commit_about([store::of_team(&team)], changes).await?;
+            self.commit_about([store::of_team(&template.team)], changes).await?;
             self.janitor.dispose(id);
         }
         Ok(true)

@@ -11,9 +11,11 @@ use crate::hold;
 
 const USAGE: &str = "usage: hibernal keep-awake DURATION    (such as 10min; at most 24h; 0s ends the hold)
        hibernal save                   (returns when all that was written is in the store)
+       hibernal flush                  (the same without a store too, and for buckets)
        hibernal checkpoint put NAME --version N <DOCUMENT
        hibernal checkpoint get NAME --accept N[,N...]    (exits with 3 if there is none)
-       hibernal checkpoint ls";
+       hibernal checkpoint ls
+       hibernal env                    (prints the sandbox's variables as JSON)";
 
 pub(crate) fn usage() -> Failure {
     Failure::new(FailureKind::Invalid, USAGE)
@@ -28,6 +30,8 @@ pub(crate) fn run() -> Reply<()> {
     let ask = match words.collect::<Vec<_>>()[..] {
         ["keep-awake", duration] => return hold::command(duration),
         ["save"] => Ask::Save,
+        ["flush"] => Ask::Flush,
+        ["env"] => Ask::Env,
         ["checkpoint", "ls"] => Ask::ListCheckpoints,
         ["checkpoint", "put", name, "--version", version] => {
             Ask::PutCheckpoint { name: name.into(), version: number(version)?, document: document()? }

@@ -11,7 +11,7 @@ mod hold;
 mod inside;
 mod session;
 mod status;
-mod users;
+
 mod worker;
 
 use std::io;

@@ -9,7 +9,7 @@ use clap::{Args, ValueHint};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use hibernal_api::wire::{Interlude, Problem};
 use hibernal_engine::{ADMIN_KEY_FILE, MAX_PAGE};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -20,6 +20,7 @@ pub(crate) const DEFAULT_ADDRESS: &str = "127.0.0.1:8700";
 pub(crate) const API_KEY_VARIABLE: &str = "HIBERNAL_API_KEY";
 /// Where in the data directory a server leaves its address.
 pub(crate) const URL_FILE: &str = "url";
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Args)]
@@ -90,7 +91,7 @@ impl Client {
     /// `path` is the segments below `/api`.
     pub(crate) fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let path: String =
-            path.iter().map(|part| format!("/{}", utf8_percent_encode(part, NON_ALPHANUMERIC))).collect();
+            path.iter().map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED))).collect();
         self.http.request(method, format!("{}/api{path}", self.url)).bearer_auth(&self.key)
     }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
+use hibernal_engine::image::PrivateHosts;
 use hibernal_engine::model::Size;
-use hibernal_engine::{Retention, Settings, StoreSettings, parse_duration};
+use hibernal_engine::{HostFolders, Retention, Settings, StoreSettings, parse_duration};
 
 use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
 use crate::{Arguments, Command};
@@ -46,6 +47,21 @@ pub(crate) struct Options {
     /// CRIU's program [default: the one beside this program, or else the system's]
     #[arg(long, env = "HIBERNAL_CRIU", value_name = "FILE", value_hint = ValueHint::FilePath)]
     criu: Option<PathBuf>,
+    /// rclone's program, for bucket mounts [default: the system's]
+    #[arg(long, env = "HIBERNAL_RCLONE", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    rclone: Option<PathBuf>,
+    /// Whether sandboxes may run Docker, which takes wider privileges [default: true]
+    #[arg(long, env = "HIBERNAL_ALLOW_DOCKER", value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    allow_docker: Option<bool>,
+    /// Registries and buckets that may be used though their addresses are private, such as http://127.0.0.1:5000
+    #[arg(long, env = "HIBERNAL_PRIVATE_HOSTS", value_name = "URL,...")]
+    private_hosts: Option<PrivateHosts>,
+    /// Folders that sandboxes may mount, and with :rw write to
+    #[arg(long, env = "HIBERNAL_HOST_FOLDERS", value_name = "DIR[:rw],...")]
+    host_folders: Option<HostFolders>,
+    /// Variables for building the built-in templates, such as PIP_INDEX_URL, APT_SOURCE and DEBIAN_MIRROR
+    #[arg(long, env = "HIBERNAL_BUILD_VARIABLES", value_name = "NAME=VALUE,...", value_delimiter = ',', value_parser = crate::lifecycle::pair)]
+    build_variables: Vec<(String, String)>,
     /// The most processes and threads in one sandbox [default: 4096]
     #[arg(long, env = "HIBERNAL_PIDS", value_name = "COUNT", value_parser = clap::value_parser!(u32).range(16..=1 << 22))]
     pids: Option<u32>,
@@ -138,6 +154,11 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         hibernate_after: options.hibernate_after.unwrap_or(engine.hibernate_after),
         memory_reserve: options.memory_reserve,
         criu: options.criu.unwrap_or(engine.criu),
+        rclone: options.rclone.unwrap_or(engine.rclone),
+        allows_docker: options.allow_docker.unwrap_or(engine.allows_docker),
+        private_hosts: options.private_hosts.unwrap_or_default(),
+        host_folders: options.host_folders.unwrap_or_default(),
+        build_variables: options.build_variables.into_iter().collect(),
         pids: options.pids.unwrap_or(engine.pids),
         spares: options.spares.map_or(engine.spares, usize::from),
         undelete_period: options.undelete_period.unwrap_or(engine.undelete_period),
@@ -161,8 +182,12 @@ fn with_file(path: &Path) -> Result<(Options, Location)> {
             let names: Vec<_> = known.iter().map(|flag| flag.get_id().as_str()).collect();
             bail!("{key:?} is no setting; there are {}", names.join(", "));
         };
+        let is_list = flag.get_value_names().unwrap_or_default().iter().any(|name| name.ends_with(",..."));
         let text = match value {
             toml::Value::String(text) => text,
+            toml::Value::Array(items) if is_list && items.iter().all(toml::Value::is_str) => {
+                items.iter().filter_map(toml::Value::as_str).collect::<Vec<_>>().join(",")
+            }
             toml::Value::Array(_) | toml::Value::Table(_) => bail!("{key} takes a single value"),
             other => other.to_string(),
         };

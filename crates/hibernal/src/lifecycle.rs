@@ -5,16 +5,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use hibernal_api::wire::{
-    Deadline, Hold, NewSandbox, OnDeadline, Pause, Port, Resize, Resume, Sandbox, Seconds, Settings, Worker,
+    Deadline, Hold, NewSandbox, OnDeadline, Pause, Port, Problem, Resize, Resume, Sandbox, Seconds, Settings,
+    Worker,
 };
 use hibernal_engine::model::{Depth, Size};
 use hibernal_engine::parse_duration;
 use reqwest::{Method, RequestBuilder};
 
-use crate::client::{self, Call, Client};
+use crate::client::{self, Call, Client, Refused};
 use crate::operations::Once;
-use crate::print;
 use crate::saves::Saving;
+use crate::volumes::Mounts;
+use crate::{builds, print};
 
 const EPHEMERAL_LIFETIME: Seconds = Seconds(Duration::from_hours(1));
 
@@ -107,6 +109,11 @@ pub(crate) struct Create {
     /// A template, a snapshot, or SANDBOX@POINT with a save or a time [default: base]
     #[arg(long, short)]
     template: Option<String>,
+    /// Run dockerd in it, on the docker template unless another is given; it then cannot hibernate
+    #[arg(long)]
+    docker: bool,
+    #[command(flatten)]
+    mounts: Mounts,
     /// A name that can be used instead of the id
     #[arg(long)]
     name: Option<String>,
@@ -173,13 +180,13 @@ pub(crate) struct Limits {
 #[derive(Debug, Args)]
 pub(crate) struct Sizes {
     #[arg(long, value_name = "COUNT")]
-    cpus: Option<u32>,
+    pub(crate) cpus: Option<u32>,
     /// Such as 512MiB
     #[arg(long, value_name = "SIZE")]
-    memory: Option<Size>,
+    pub(crate) memory: Option<Size>,
     /// Such as 10GiB
     #[arg(long, value_name = "SIZE")]
-    disk: Option<Size>,
+    pub(crate) disk: Option<Size>,
 }
 
 #[derive(Debug, Args)]
@@ -245,6 +252,8 @@ impl Create {
         let unless_off = |limit: Option<Seconds>| limit.filter(|seconds| !seconds.0.is_zero());
         NewSandbox {
             template: self.template,
+            docker: self.docker,
+            mounts: self.mounts.request(),
             name: self.name,
             cpus: self.sizes.cpus,
             memory_bytes: self.sizes.memory,
@@ -273,8 +282,21 @@ impl Command {
         let act = |id: &str, verb| client.post(&["sandboxes", id, verb]);
         match self {
             Self::Create(create) => {
-                let request = create.once.apply(client.post(&["sandboxes"])).json(&create.request());
-                print::line(print::patiently("Creating", request.fetch::<Sandbox>()).await?.id)
+                let (once, wanted) = (create.once.clone(), create.request());
+                let create = || {
+                    print::patiently(
+                        "Creating",
+                        once.apply(client.post(&["sandboxes"])).json(&wanted).fetch::<Sandbox>(),
+                    )
+                };
+                let made = match create().await {
+                    Err(error) if Refused::has_code(&error, Problem::BUILDING) => {
+                        builds::follow_first_use(client).await?;
+                        create().await
+                    }
+                    made => made,
+                };
+                print::line(made?.id)
             }
             Self::Pause { targets, to } => {
                 let to = Some(match to {

@@ -1,8 +1,10 @@
 //! The `hibernal` command: the server, and a client of its native API.
 
+mod builds;
 mod checkpoints;
 mod client;
 mod config;
+mod context;
 mod copy;
 mod drill;
 mod exec;
@@ -19,6 +21,7 @@ mod snapshots;
 mod store;
 mod templates;
 mod transfer;
+mod volumes;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -99,7 +102,10 @@ enum Remote {
     Service(services::Command),
     /// Manage the root filesystems that sandboxes start from
     #[command(subcommand)]
-    Template(templates::Command),
+    Template(Box<templates::Command>),
+    /// Manage the directories that sandboxes share, and that outlive them
+    #[command(subcommand)]
+    Volume(volumes::Command),
 }
 
 fn main() -> ExitCode {
@@ -175,6 +181,7 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Store(command) => command.run(client).await?,
         Remote::Service(command) => command.run(client).await?,
         Remote::Template(command) => command.run(client).await?,
+        Remote::Volume(command) => command.run(client).await?,
     }
     Ok(0)
 }

@@ -10,7 +10,7 @@ use crate::client::{Call, Client};
 use crate::inspect::{command_line, ending};
 use crate::print::{Format, time, words};
 
-#[derive(Debug, Args)]
+#[derive(Debug, Clone, Args)]
 pub(crate) struct Once {
     /// Do this once, however often it is asked for with this key
     #[arg(long, value_name = "KEY")]

@@ -19,6 +19,8 @@ use crate::transfer::{self, Data};
 pub(crate) enum Command {
     /// Return when all that a sandbox has written is in the store, and print the save's id; works inside one too
     Save { id: String },
+    /// The same without a store too, and for what it has written to buckets; works inside one too
+    Flush { id: String },
     /// List a sandbox's saves, newest first
     History {
         id: String,
@@ -78,10 +80,11 @@ impl Command {
                     .await?
                     .id,
             ),
+            Self::Flush { id } => {
+                print::patiently("Flushing", client.post(&["sandboxes", &id, "flush"]).call()).await.map(drop)
+            }
             Self::History { id, format } => {
-                let saves: Vec<Save> = client.get(&["sandboxes", &id, "saves"]).fetch().await?;
-                let row = |save: &Save| vec![save.id.clone(), format!("{:.3}", save.at)];
-                format.show(&saves, &["SAVE", "TIME"], |all| all.iter().map(row).collect())
+                show_history(&client.get(&["sandboxes", &id, "saves"]).fetch().await?, format)
             }
             Self::Export { id, file, path, from } => {
                 let query: Vec<_> = path
@@ -113,6 +116,11 @@ impl Command {
             }
         }
     }
+}
+
+pub(crate) fn show_history(saves: &Vec<Save>, format: Format) -> Result<()> {
+    let row = |save: &Save| vec![save.id.clone(), format!("{:.3}", save.at)];
+    format.show(saves, &["SAVE", "TIME"], |all| all.iter().map(row).collect())
 }
 
 /// A file is replaced only by a whole export.

@@ -95,7 +95,8 @@ impl Command {
         match self {
             Self::Snapshot(Take { manage: Some(manage), .. }) => manage.run(client).await,
             Self::Snapshot(Take { id, name, no_memory, expires, once, .. }) => {
-                let new = NewSnapshot { name, memory: Some(!no_memory), expires_after_seconds: expires };
+                let new =
+                    NewSnapshot { name, memory: no_memory.then_some(false), expires_after_seconds: expires };
                 let request = once.apply(act(&id.context("name a sandbox")?, "snapshots")).json(&new);
                 print::line(print::patiently("Taking the snapshot", request.fetch::<Snapshot>()).await?.id)
             }

@@ -129,10 +129,11 @@ fn show_recovered(report: &Recovered, is_rehearsal: bool, format: Format) -> Res
     })?;
     let verb = if is_rehearsal { "Could recover" } else { "Recovered" };
     eprintln!(
-        "{verb}: sandboxes {}, snapshots {}, templates {}",
+        "{verb}: sandboxes {}, snapshots {}, templates {}, volumes {}",
         report.sandboxes.len(),
         report.snapshots,
-        report.templates
+        report.templates,
+        report.volumes
     );
     if !report.has_master_key {
         eprintln!(

@@ -1,6 +1,6 @@
 //! The addresses that Hibernal uses, and those that sandboxes may not reach.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 /// What every sandbox sees as its own address and as its gateway and resolver. RFC 7335 sets this range
 /// aside for translation inside one host, so it collides with no real network.
@@ -16,6 +16,22 @@ pub const MAX_LINKS: u16 = 4096;
 /// Azure's host agent, the only cloud metadata service outside those ranges.
 pub(crate) const PRIVATE: &str = "0.0.0.0/8, 10.0.0.0/8, 100.64.0.0/10, 127.0.0.0/8, 168.63.129.16, \
      169.254.0.0/16, 172.16.0.0/12, 192.0.0.0/24, 192.168.0.0/16, 198.18.0.0/15, 224.0.0.0/3";
+
+/// The same rule, for a connection that the host makes on a tenant's behalf.
+pub fn is_public(address: IpAddr) -> bool {
+    let is_routed = match address.to_canonical() {
+        IpAddr::V4(address) => !PRIVATE.split(", ").any(|range| {
+            let (first, prefix) = range.split_once('/').unwrap_or((range, "32"));
+            let parsed = first.parse::<Ipv4Addr>().ok().zip(prefix.parse::<u32>().ok());
+            parsed
+                .is_none_or(|(first, prefix)| (first.to_bits() ^ address.to_bits()).leading_zeros() >= prefix)
+        }),
+        // Global unicast, without Teredo and 6to4, which carry IPv4 addresses.
+        IpAddr::V6(address) => matches!(address.segments(), [0x2001, 1..=0xffff, ..] | [0x2003..0x4000, ..]),
+    };
+    // Only an address of this host's can be bound.
+    is_routed && UdpSocket::bind((address, 0)).is_err()
+}
 
 /// The address by which the router alone knows the sandbox in `slot`.
 ///
@@ -39,6 +55,18 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    #[test]
+    fn only_the_internet_is_public() {
+        for address in ["203.0.113.99", "172.32.0.1", "2001:db8::1"] {
+            assert!(is_public(address.parse().unwrap()), "{address}");
+        }
+        for address in
+            ["127.0.0.1", "172.31.0.1", "169.254.9.8", "::1", "::ffff:10.0.0.1", "fd00::1", "2002:a00:1::"]
+        {
+            assert!(!is_public(address.parse().unwrap()), "{address}");
+        }
+    }
 
     #[test]
     fn aliases_are_distinct_reserved_and_checksum_neutral() {

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tokio::task::JoinSet;
 
-pub use self::addresses::{GATEWAY, MAX_LINKS, SANDBOX};
+pub use self::addresses::{GATEWAY, MAX_LINKS, SANDBOX, is_public};
 use self::firewall::Firewall;
 pub use self::nft::check_nftables;
 use self::router::Router;

@@ -6,6 +6,12 @@ use serde::{Deserialize, Serialize};
 
 pub type Env = BTreeMap<String, String>;
 
+/// Repeats a PATH that was given, for the script that puts it back after a login profile has reset it.
+pub const PATH_VARIABLE: &str = "HIBERNAL_PATH";
+
+/// For a command whose variables have none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// How many commands may hold pipes in one sandbox at once.
 pub const MAX_OPEN_COMMANDS: usize = 256;
 
@@ -13,6 +19,10 @@ pub const MAX_OPEN_COMMANDS: usize = 256;
 pub struct CommandSpec {
     pub id: String,
     pub argv: Vec<String>,
+    /// The program to run where the sandbox lacks the one in `argv`.
+    pub substitute: Option<String>,
+    /// Without a `cwd`, this is used for as long as it exists, and then the user's home.
+    pub workdir: Option<String>,
     /// The sandbox's variables. The command's own `env` wins over them.
     pub sandbox_env: Env,
     pub env: Env,

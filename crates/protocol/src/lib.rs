@@ -5,6 +5,7 @@
 //! describes. A guest outlives the server that started it, so messages are JSON and may only gain
 //! optional fields and new variants; anything else needs a new [`VERSION`].
 
+pub mod accounts;
 pub mod channel;
 mod command;
 mod failure;
@@ -80,6 +81,8 @@ pub enum Ask {
     PutCheckpoint { name: String, version: u32, document: String },
     GetCheckpoint { name: String, accept: Vec<u32> },
     ListCheckpoints,
+    Flush,
+    Env,
 }
 
 /// The most that a checkpoint's document holds.

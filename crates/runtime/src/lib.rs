@@ -29,6 +29,33 @@ pub struct Limits {
     pub pids: u32,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    Plain,
+    /// Root has every capability in its own namespaces, can mount, and can make cgroups. It cannot be dumped.
+    Docker,
+    /// The upper layer gets no redirects, so that it can be merged into the lower one.
+    Build,
+}
+
+/// A directory from outside, and where a sandbox sees it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    pub target: PathBuf,
+    pub read_only: bool,
+    /// Without one it is an empty directory that cannot be written to.
+    pub source: Option<Source>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Source {
+    /// The process in whose mount namespace `base` is, unless that is the server.
+    pub process: Option<i32>,
+    pub base: PathBuf,
+    /// Resolved as if `base` were the root.
+    pub below: PathBuf,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Usage {
     pub cpu_time: Duration,
@@ -55,20 +82,26 @@ pub type Wiring<'a> =
 #[async_trait]
 pub trait Runtime: Debug + Send + Sync {
     /// Starts a guest that a restarted server can find again by `name`. A failure leaves nothing behind.
-    async fn boot(&self, name: &str, layers: Layers, limits: Limits) -> Result<Arc<dyn Instance>>;
+    async fn boot(&self, name: &str, layers: Layers, limits: Limits, mode: Mode)
+    -> Result<Arc<dyn Instance>>;
 
     /// As `boot`, but with the processes in `image`. The layers must be as they were when it was dumped.
+    /// Of `mounts`, it gets those that it had then.
     async fn restore(
         &self,
         name: &str,
         layers: Layers,
         limits: Limits,
         image: &Image,
+        mounts: &[Mount],
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>>;
 
     /// The names whose last restore is known to have ended before any process ran, by this server or an earlier one.
     fn unrun(&self) -> Vec<String>;
+
+    /// Changes whenever an image that is made now would have a different guest or kernel.
+    fn revision(&self) -> String;
 
     /// The guest's program that a memory image needs. Blocks.
     fn guest_of(&self, image: &Path) -> Result<Vec<u8>>;
@@ -91,6 +124,12 @@ pub trait Runtime: Debug + Send + Sync {
 pub trait Instance: Debug + Send + Sync {
     fn network_namespace(&self) -> Result<OwnedFd>;
 
+    /// Does nothing where something is mounted there already.
+    async fn attach(&self, mount: &Mount) -> Result<()>;
+
+    /// The files that its processes have open, by the paths that they know. Blocks.
+    fn open_files(&self) -> Vec<PathBuf>;
+
     /// Opens a byte stream to the guest, which drops any earlier one.
     async fn connect(&self) -> Result<UnixStream>;
 
@@ -104,7 +143,7 @@ pub trait Instance: Debug + Send + Sync {
 
     /// Writes the memory of a frozen instance to an empty directory, and leaves it frozen whatever happens.
     /// It ends the connection to the guest.
-    async fn dump(&self, image: &Path) -> Result<()>;
+    async fn dump(&self, image: &Path, attached: &[PathBuf]) -> Result<()>;
 
     async fn set_limits(&self, limits: Limits) -> Result<()>;
 

@@ -136,8 +136,10 @@ impl Store {
         let (cut, mut kept, mut thinned) = (self.cut().await?, Vec::new(), Vec::new());
         let (commits, doubtful) = (self.commits_in(team).await?, self.packs(team).doubtful.lock().clone());
         for (subject, saves) in commits {
-            let rules =
-                if subject.kind == SubjectKind::Sandbox { retention } else { &Retention::NEWEST_ONLY };
+            let rules = match subject.kind {
+                SubjectKind::Sandbox | SubjectKind::Volume => retention,
+                SubjectKind::Team | SubjectKind::Snapshot => &Retention::NEWEST_ONLY,
+            };
             let history = cut.history(&subject, saves.clone());
             let is_certain = |save: &SaveId| doubtful.get(&subject).is_none_or(|first| save < first);
             let (certain, rest) = history.split_at(history.partition_point(is_certain));

@@ -14,16 +14,18 @@ use crate::{Blob, Generation, Result, Store, Tree};
 pub enum SubjectKind {
     /// Its templates and keys.
     Team,
+    Volume,
     Sandbox,
     Snapshot,
 }
 
 impl SubjectKind {
-    const ALL: [Self; 3] = [Self::Team, Self::Sandbox, Self::Snapshot];
+    const ALL: [Self; 4] = [Self::Team, Self::Volume, Self::Sandbox, Self::Snapshot];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Team => "team",
+            Self::Volume => "volume",
             Self::Sandbox => "sandbox",
             Self::Snapshot => "snapshot",
         }

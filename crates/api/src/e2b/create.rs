@@ -7,7 +7,7 @@ use hibernal_engine::model::{
     DeadlineAction, Depth, Metadata, NetworkSettings, PublicPorts, Size, TimeLimits, Wake,
 };
 use hibernal_engine::protocol::Env;
-use hibernal_engine::{NewSandbox, WantedResources};
+use hibernal_engine::{NewMount, NewSandbox, NewSource, WantedResources};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -32,8 +32,15 @@ pub(super) struct Create {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
+    volume_mounts: Option<Vec<VolumeMount>>,
     #[serde(flatten)]
     others: Others,
+}
+
+#[derive(Deserialize)]
+struct VolumeMount {
+    name: String,
+    path: String,
 }
 
 #[derive(Deserialize)]
@@ -82,9 +89,14 @@ pub(super) fn retention(count: Option<u32>) -> Result<Option<Duration>> {
     }
 }
 
-/// From `[namespace/]name[:default]`. The key decides the team, whatever the namespace says.
+/// The key decides the team, whatever the namespace says.
+pub(super) fn without_namespace(reference: &str) -> &str {
+    reference.split_once('/').map_or(reference, |(_, name)| name)
+}
+
+/// From `[namespace/]name[:default]`.
 pub(super) fn bare_name(reference: &str) -> &str {
-    let name = reference.split_once('/').map_or(reference, |(_, name)| name);
+    let name = without_namespace(reference);
     name.strip_suffix(":default").unwrap_or(name)
 }
 
@@ -99,7 +111,7 @@ pub(super) fn resources(cpus: Option<u32>, memory_mb: Option<u32>) -> WantedReso
 impl Create {
     pub(super) fn translate(self, default_timeout: u32, config: &Config) -> Result<NewSandbox> {
         let network = self.network.unwrap_or_default();
-        self.others.refuse(&["iam", "volumeMounts"])?;
+        self.others.refuse(&["iam"])?;
         network.others.refuse(&[
             "allowOut",
             "denyOut",
@@ -115,8 +127,15 @@ impl Create {
         if wakes && !may_wake {
             return Err(Refusal::invalid("autoResume needs autoPause, with the memory kept"));
         }
+        let mount = |VolumeMount { name, path }| NewMount {
+            path: path.into(),
+            read_only: false,
+            source: NewSource::Volume { name, subpath: "/".into() },
+        };
         Ok(NewSandbox {
             template: bare_name(&self.template).into(),
+            docker: false,
+            mounts: self.volume_mounts.into_iter().flatten().map(mount).collect(),
             name: None,
             resources: resources(self.cpu_count, self.memory_mb),
             timeout: Some(seconds(self.timeout.unwrap_or(default_timeout))),

@@ -10,7 +10,7 @@ use crate::wire::word;
 
 /// The lowest version for which the SDKs use all that is served here, so that a later feature fails cleanly
 /// in the client.
-const ENVD_VERSION: &str = "0.6.4";
+pub(super) const ENVD_VERSION: &str = "0.6.4";
 /// E2B has no way to say that a sandbox never ends.
 const NEVER: SignedDuration = SignedDuration::from_hours(100 * 365 * 24);
 
@@ -20,7 +20,7 @@ pub(super) fn time(at: Timestamp) -> String {
 }
 
 /// Joins objects, leaving out the fields of `optional` that are null.
-fn with(mut object: Value, optional: Value) -> Value {
+pub(super) fn with(mut object: Value, optional: Value) -> Value {
     if let (Some(object), Value::Object(optional)) = (object.as_object_mut(), optional) {
         object.extend(optional.into_iter().filter(|(_, value)| !value.is_null()));
     }
@@ -49,6 +49,11 @@ pub(super) fn handle(app: &App, sandbox: &Sandbox) -> Value {
     with(identity(&record), access)
 }
 
+fn volume_mount(mount: &model::Mount) -> Option<Value> {
+    let model::MountSource::Volume { name, .. } = &mount.source else { return None };
+    Some(json!({ "name": name, "path": mount.path }))
+}
+
 pub(super) fn listed(record: &model::Sandbox) -> Value {
     let (state, end) = match record.state {
         State::Running => ("running", record.due_at().unwrap_or(record.created_at + NEVER)),
@@ -64,7 +69,7 @@ pub(super) fn listed(record: &model::Sandbox) -> Value {
         "pausedRetentionSeconds": record.limits.retention.map(|period| period.as_secs()),
         "expiresAt": record.due_at().filter(|_| record.state != State::Running).map(time),
         "metadata": record.metadata,
-        "volumeMounts": [],
+        "volumeMounts": record.mounts.iter().filter_map(volume_mount).collect::<Value>(),
     });
     with(facts, identity(record))
 }

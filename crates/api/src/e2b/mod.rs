@@ -1,5 +1,6 @@
 //! E2B's API: the control plane, the services of the agent that E2B runs in each sandbox (envd), and ports.
 
+mod builds;
 mod connect;
 mod create;
 mod describe;
@@ -7,8 +8,11 @@ mod envd;
 mod files;
 mod filesystem;
 mod process;
+mod recipe;
 mod sandboxes;
 mod snapshots;
+mod templates;
+mod volumes;
 
 use axum::Router;
 use axum::extract::Request;
@@ -45,6 +49,9 @@ pub(crate) fn control_router(app: &App) -> Router {
     };
     sandboxes::routes()
         .merge(snapshots::routes())
+        .merge(templates::routes())
+        .merge(builds::routes())
+        .merge(volumes::routes())
         .route("/health", get(async || "ok\n"))
         .layer(map_response(move |response| shape(response, JSON, render)))
         .layer(CorsLayer::permissive())

@@ -3,14 +3,14 @@
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use axum::routing::{delete, get, post};
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use hibernal_engine::model::Snapshot;
 use hibernal_engine::{ErrorKind, Fork, NewSnapshot, Page};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::create::{bare_name, seconds};
+use super::create::{bare_name, seconds, without_namespace};
 use super::describe;
 use super::sandboxes::paged;
 use crate::App;
@@ -22,7 +22,6 @@ pub(super) fn routes() -> Router<App> {
         .route("/sandboxes/{id}/snapshots", post(create))
         .route("/sandboxes/{id}/fork", post(fork))
         .route("/snapshots", get(list))
-        .route("/templates/{reference}", delete(remove))
 }
 
 fn describe(snapshot: &Snapshot) -> Value {
@@ -41,8 +40,7 @@ async fn create(
     Retriable(request, keyed): Retriable<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let name = request.name.map(|name| bare_name(&name).into());
-    let new =
-        NewSnapshot { name, replace: true, memory: request.memory.unwrap_or(true), expires_after: None };
+    let new = NewSnapshot { name, replace: true, memory: request.memory, expires_after: None };
     Ok((StatusCode::CREATED, Json(describe(&sandbox.snapshot(new, keyed).await?))))
 }
 
@@ -79,14 +77,14 @@ async fn list(
     Ok(paged(page, describe))
 }
 
-async fn remove(
+pub(super) async fn remove(
     State(app): State<App>,
     Key(caller): Key,
     Path(reference): Path<String>,
 ) -> Result<StatusCode> {
     match app.engine.remove_snapshot(&caller, bare_name(&reference)).await {
         Err(error) if error.kind == ErrorKind::NotFound => {
-            app.engine.remove_template(&caller, bare_name(&reference)).await?
+            app.engine.remove_template(&caller, without_namespace(&reference)).await?
         }
         result => result?,
     }

@@ -12,6 +12,8 @@ mod server;
 mod services;
 mod snapshots;
 mod store;
+mod templates;
+mod volumes;
 pub mod wire;
 
 use std::time::Duration;
@@ -60,6 +62,8 @@ struct Idempotency {
 pub(crate) fn router(app: &App) -> Router {
     let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(server::routes())
+        .merge(templates::routes())
+        .merge(volumes::routes())
         .merge(sandboxes::routes())
         .merge(snapshots::routes())
         .merge(saves::routes())

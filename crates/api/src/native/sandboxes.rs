@@ -48,6 +48,8 @@ fn wake(on_access: bool) -> Wake {
 pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
     hibernal_engine::NewSandbox {
         template: request.template.unwrap_or_else(|| BASE_TEMPLATE.into()),
+        docker: request.docker,
+        mounts: request.mounts.into_iter().map(Into::into).collect(),
         name: request.name,
         resources: WantedResources {
             cpus: request.cpus,

@@ -8,10 +8,10 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use futures_util::TryStreamExt;
+
 use hibernal_engine::{Placement, Point};
 use serde::Deserialize;
-use tokio_util::io::StreamReader;
+
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -25,7 +25,11 @@ use crate::{App, body};
 const TAR: &str = "application/x-tar";
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(save, list_saves)).routes(routes!(export)).routes(routes!(import))
+    OpenApiRouter::new()
+        .routes(routes!(save, list_saves))
+        .routes(routes!(flush))
+        .routes(routes!(export))
+        .routes(routes!(import))
 }
 
 /// Save a sandbox
@@ -34,6 +38,16 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[utoipa::path(post, path = "/api/sandboxes/{id}/saves", responses((status = OK, body = Save)))]
 async fn save(Named(sandbox): Named) -> Result<Json<Save>> {
     Ok(Json(sandbox.save_now().await?.into()))
+}
+
+/// Make all that a sandbox has written durable
+///
+/// It returns when its disk and volumes are in the store, or without one on the server's disk, and every file that it
+/// has closed in a bucket mount is in the bucket.
+#[utoipa::path(post, path = "/api/sandboxes/{id}/flush", responses((status = NO_CONTENT)))]
+async fn flush(Named(sandbox): Named) -> Result<StatusCode> {
+    sandbox.flush().await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// List a sandbox's saves, newest first
@@ -86,6 +100,6 @@ async fn import(
         (false, into) => into.map_or(Placement::Over, Placement::Into),
     };
     let new = translate(NewSandbox { name, template, disk_bytes, ..NewSandbox::default() });
-    let archive = StreamReader::new(body::upload(request)?.map_err(std::io::Error::other));
+    let archive = body::archive(request)?;
     Ok((StatusCode::CREATED, describe(&app.engine.import(&caller, new, placement, archive).await?).await))
 }

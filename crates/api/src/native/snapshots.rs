@@ -43,7 +43,7 @@ async fn create_snapshot(
     let new = hibernal_engine::NewSnapshot {
         name: request.name,
         replace: false,
-        memory: request.memory.unwrap_or(true),
+        memory: request.memory,
         expires_after: request.expires_after_seconds.map(Into::into),
     };
     Ok((StatusCode::CREATED, Json(sandbox.snapshot(new, keyed).await?.into())))

@@ -54,9 +54,19 @@ text_id!(
     SandboxId, 21
 );
 text_id!(SnapshotId, 21);
+text_id!(VolumeId, 21);
 text_id!(CommandId, 16);
 text_id!(NodeId, 12);
 text_id!(TeamId);
+
+text_id!(BuildId);
+
+impl BuildId {
+    /// A UUID, since E2B's clients take nothing else.
+    pub fn random() -> Self {
+        Self(uuid::Builder::from_random_bytes(rand::random()).into_uuid().to_string())
+    }
+}
 
 impl From<&str> for TeamId {
     fn from(name: &str) -> Self {

@@ -1,37 +1,34 @@
 //! The records. Their JSON is a stored format: a field may be added only with a default.
 
 mod id;
+mod mount;
 mod operation;
 mod sandbox;
 mod saving;
 mod size;
 mod snapshot;
+mod template;
 
 use hibernal_protocol::Exit;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::id::{CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId};
+pub use self::id::{
+    BuildId, CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId, VolumeId,
+};
+pub use self::mount::*;
 pub use self::operation::*;
 pub use self::sandbox::*;
 pub use self::saving::{RecoveredSave, SaveSettings};
 pub use self::size::Size;
 pub use self::snapshot::{MemoryImage, Snapshot};
+pub use self::template::*;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ApiKey {
     pub hash: String,
     pub team: TeamId,
     pub name: String,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Template {
-    pub id: SubvolumeId,
-    pub team: TeamId,
-    pub name: String,
-    pub size: Size,
-    pub created_at: Timestamp,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +104,8 @@ pub enum EventKind {
     SavesCaughtUp,
     /// The kernel has killed a process.
     OutOfMemory,
+    /// It has woken without one of its mounts.
+    MountFailed,
     Resized,
     Snapshotted,
     RolledBack,

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use hibernal_protocol::Env;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CommandId, Lineage, MemoryImage, NodeId, RecoveredSave, RequestKey, SandboxId, SaveSettings, Size,
-    SubvolumeId, TeamId,
+    CommandId, Lineage, MemoryImage, Mount, NodeId, Profile, RecoveredSave, RequestKey, SandboxId,
+    SaveSettings, Size, SubvolumeId, TeamId,
 };
 
 pub type Metadata = BTreeMap<String, String>;
@@ -24,6 +25,11 @@ pub struct Sandbox {
     pub name: Option<String>,
     pub template: SubvolumeId,
     pub template_name: String,
+    /// The template's.
+    pub profile: Profile,
+    /// Whether it has the privileges that Docker needs.
+    pub docker: bool,
+    pub mounts: Vec<Mount>,
     /// While the sandbox is archived, neither this nor its memory need be in the pool.
     pub disk: SubvolumeId,
     /// Present while the sandbox is hibernated, or was archived from there.
@@ -132,6 +138,9 @@ pub struct Service {
     pub argv: Vec<String>,
     pub cwd: Option<String>,
     pub user: Option<String>,
+    pub env: Env,
+    /// After a boot, commands and requests wait until this succeeds.
+    pub ready: Option<Vec<String>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -241,6 +250,8 @@ pub enum Reason {
     AsleepLong,
     /// Something to do with the store, which the event's detail gives.
     Store,
+    /// Its processes cannot be put on disk.
+    CannotHibernate,
     /// The change before this one could not be carried out, and was taken back.
     Reverted,
 }

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    NodeId, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span, SubvolumeId, TeamId,
+    Mount, NodeId, Profile, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span, SubvolumeId,
+    TeamId,
 };
 
 /// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
@@ -45,6 +46,9 @@ pub struct Snapshot {
     pub is_undo: bool,
     pub template: SubvolumeId,
     pub template_name: String,
+    pub profile: Profile,
+    pub docker: bool,
+    pub mounts: Vec<Mount>,
     pub disk: SubvolumeId,
     pub memory: Option<MemoryImage>,
     pub resources: Resources,

@@ -158,7 +158,7 @@ impl Turn {
         let image = record.memory.as_ref().map(|image| (image.id, Kind::Image));
         let parts: Vec<_> =
             [(record.template, Kind::Template), (disk.id, Kind::Disk)].into_iter().chain(image).collect();
-        let fetch = engine.begin_fetch(&parts, record.template, progress, cancelled).await?;
+        let fetch = engine.begin_fetch(&parts, Some(record.template), progress, cancelled).await?;
         for (id, kind) in parts {
             match fetch.subvolume(id, kind).await {
                 Err(error) if error.kind == ErrorKind::Damaged && kind == Kind::Image => {

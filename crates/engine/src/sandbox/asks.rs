@@ -25,6 +25,8 @@ async fn carry_out(sandbox: &Sandbox, guest: &Guest, ask: Ask) -> Result<String>
     let sandbox = sandbox.clone().through(guest.clone());
     Ok(match ask {
         Ask::Save => format!("{}\n", sandbox.save_now().await?),
+        Ask::Flush => sandbox.flush().await.map(|_| String::new())?,
+        Ask::Env => format!("{}\n", serde_json::json!(sandbox.env()?)),
         Ask::PutCheckpoint { name, version, document } => {
             sandbox.put_checkpoint(&name, version, document.into()).await.map(|_| String::new())?
         }

@@ -66,7 +66,7 @@ impl Sandbox {
         self.files_as_root()
             .write(&path, WriteOptions { atomic: true, ..WriteOptions::default() }, content)
             .await?;
-        self.make_durable().await
+        self.flush().await
     }
 
     /// Fails unless its version is one of those that the reader understands.
@@ -96,7 +96,7 @@ impl Sandbox {
 
     pub async fn remove_checkpoint(&self, name: &str) -> Result<()> {
         self.files_as_root().remove(&path_of(name)?).await?;
-        self.make_durable().await.map(drop)
+        self.flush().await.map(drop)
     }
 
     async fn read_checkpoint(&self, name: &str, whole: bool) -> Result<Checkpoint> {

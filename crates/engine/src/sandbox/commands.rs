@@ -45,6 +45,13 @@ impl NewCommand {
     }
 }
 
+/// E2B's SDKs take it for granted that there is a login shell of this name, which an image such as Alpine lacks.
+pub(crate) fn substitute_for(argv: &[String]) -> Option<String> {
+    let is_login_shell =
+        argv.first()? == "/bin/bash" && argv[1..].iter().take(2).any(|option| option == "-l");
+    is_login_shell.then(|| "/bin/sh".into())
+}
+
 impl Sandbox {
     pub async fn start(&self, command: NewCommand, until: Until) -> Result<Attachment> {
         command.check()?;
@@ -52,24 +59,27 @@ impl Sandbox {
             return self.start_once(key, command, until).await;
         }
         let guest = self.guest().await?;
-        let mut call = guest.begin(&Request::Start { spec: self.specify(command, None)?, until }).await?;
+        let mut call = guest.begin(&Request::Start { spec: self.specify(command)?, until }).await?;
         Ok(self.follow(call.reply().await?, call, until))
     }
 
-    pub(super) fn specify(&self, command: NewCommand, service: Option<String>) -> Result<CommandSpec> {
+    pub(super) fn specify(&self, command: NewCommand) -> Result<CommandSpec> {
         let NewCommand { argv, env, cwd, user, tag, input, timeout } = command;
         let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
         let id = CommandId::random().to_string();
         let operation = env.get(OPERATION_VARIABLE).cloned();
+        let profile = &self.record().profile;
         Ok(CommandSpec {
             id,
+            substitute: substitute_for(&argv),
             argv,
+            workdir: profile.workdir.clone(),
             sandbox_env: self.env()?,
             env,
             cwd,
-            user,
+            user: user.or(profile.user.clone()),
             tag,
-            service,
+            service: None,
             operation,
             input,
             timeout,

@@ -24,15 +24,15 @@ pub struct NewSnapshot {
     pub name: Option<String>,
     /// Whether a snapshot that has the name already gives way.
     pub replace: bool,
-    /// A stopped sandbox has none to keep.
-    pub memory: bool,
+    /// By default memory is kept, except with Docker. A stopped sandbox has none to keep.
+    pub memory: Option<bool>,
     pub expires_after: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Fork {
     pub count: u32,
-    /// By default memory is kept, except for a worker that inherits no secrets.
+    /// By default memory is kept, except with Docker, and for a worker that inherits no secrets.
     pub memory: Option<bool>,
     /// By default, what the source was first given.
     pub timeout: Option<Duration>,
@@ -94,6 +94,8 @@ impl Sandbox {
         let left = |at: Timestamp| at.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO);
         let new = NewSandbox {
             template: record.template_name.clone(),
+            docker: false,
+            mounts: Vec::new(),
             name: None,
             resources: WantedResources::default(),
             timeout: fork.timeout.or(record.deadline.map(|deadline| deadline.timeout)),
@@ -130,7 +132,9 @@ impl Sandbox {
             services: record.services.clone(),
             env: self.given_env()?,
             origin: Some(format!("sandbox {}", record.id)),
-            ..engine.seed_of_template(record.template, record.template_name.clone())
+            docker: record.docker,
+            mounts: record.mounts.clone(),
+            ..engine.seed_under(&record).await?
         };
         let caller =
             Caller { team: record.team.clone(), name: self.by.as_deref().unwrap_or_default().into() };
@@ -138,7 +142,11 @@ impl Sandbox {
         (order.request, order.heir_of) = (request, Some(record.id.clone()));
         engine.require_room().await?;
         let capture = async {
-            let image = match (fork.memory.unwrap_or(may_keep_memory), &record.memory, turn.cell.live()) {
+            let image = match (
+                fork.memory.unwrap_or(may_keep_memory && !record.docker),
+                &record.memory,
+                turn.cell.live(),
+            ) {
                 (true, Some(image), _) => {
                     let (scratch, copy) = engine.copy_image(image).await?;
                     Some((scratch, engine.open_image(&copy).await))
@@ -165,7 +173,8 @@ impl Sandbox {
         let start = |disk: Result<Scratch>| {
             let (order, directory, resources) = (order.clone(), directory.clone(), record.resources);
             async move {
-                let unclaimed = engine.start_on(disk?, order.shape(), resources, directory).await?;
+                let memory = directory.map(|image| (image, &order.caller.team, &order.seed.mounts[..]));
+                let unclaimed = engine.start_on(disk?, order.shape(), resources, memory).await?;
                 engine.claim(unclaimed, order, resources).await
             }
         };
@@ -191,7 +200,7 @@ impl Turn {
         let taken =
             |what| Err(Error::new(ErrorKind::AlreadyExists, format!("a {what} is called {name:?} already")));
         match (
-            self.engine.catalog.template(team, name).await?,
+            self.engine.catalog.tags(team, Some(name)).await?.pop(),
             self.engine.catalog.snapshot(team, name).await?,
         ) {
             (Some(_), _) => taken("template"),
@@ -226,7 +235,11 @@ impl Turn {
         replaced: &[Snapshot],
     ) -> Result<Snapshot> {
         let (engine, record) = (&self.engine, self.present_record()?);
-        let (image, memory) = if new.memory { self.copy_memory().await?.unzip() } else { (None, None) };
+        let (image, memory) = if new.memory.unwrap_or(!record.docker) {
+            self.copy_memory().await?.unzip()
+        } else {
+            (None, None)
+        };
         let disk = match record.state {
             State::Archived => engine.stand_in_for(record.disk).await?,
             _ => engine.copy(record.disk, Kind::Snapshot).await?,
@@ -241,6 +254,9 @@ impl Turn {
             is_undo: matches!(purpose, Purpose::Undo),
             template: record.template,
             template_name: record.template_name.clone(),
+            profile: record.profile.clone(),
+            docker: record.docker,
+            mounts: record.mounts.clone(),
             disk: disk.id,
             memory,
             resources: record.resources,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hibernal_disk::Tree;
-use hibernal_runtime::container::export::{CHECKSUMS, DIRECTORY, FORMAT, MANIFEST};
+use hibernal_runtime::container::tree::export::{CHECKSUMS, DIRECTORY, FORMAT, MANIFEST};
 use jiff::Timestamp;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
@@ -30,6 +30,8 @@ impl Sandbox {
         let in_use = engine.template_use.read().await;
         let mut seed = self.files_at(point).await?;
         let mut leave_out = &record.saving.leave_out | &std::mem::take(&mut seed.leave_out);
+        // An overlay hides the whiteouts in Docker's layers, which would come back changed.
+        leave_out.extend(record.docker.then(|| crate::docker::DATA.into()));
         let manifest = serde_json::json!({
             "format": FORMAT,
             "made_by": concat!("Hibernal ", env!("CARGO_PKG_VERSION")),

@@ -34,7 +34,7 @@ pub struct WatchOptions {
 
 impl Sandbox {
     pub fn files(&self, user: Option<String>) -> Files {
-        Files { sandbox: self.clone(), user }
+        Files { sandbox: self.clone(), user: user.or(self.record().profile.user.clone()) }
     }
 }
 
@@ -46,7 +46,12 @@ fn check_path(path: &str) -> Result<()> {
 
 impl Files {
     fn request(&self, path: &str, op: FileOp) -> Result<FileRequest> {
-        check_path(path).map(|()| FileRequest { user: self.user.clone(), path: path.into(), op })
+        let workdir = self.sandbox.record().profile.workdir.clone().filter(|_| path.is_empty());
+        check_path(path).map(|()| FileRequest {
+            user: self.user.clone(),
+            path: workdir.unwrap_or(path.into()),
+            op,
+        })
     }
 
     async fn begin(&self, path: &str, op: FileOp) -> Result<Call> {

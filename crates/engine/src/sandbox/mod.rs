@@ -14,6 +14,7 @@ mod journal;
 mod operations;
 mod output;
 mod ports;
+mod readiness;
 mod receipts;
 mod resize;
 mod rewind;
@@ -32,13 +33,17 @@ use hibernal_protocol::Env;
 
 pub use self::checkpoints::Checkpoint;
 pub use self::commands::NewCommand;
+pub(crate) use self::commands::substitute_for;
 pub use self::copies::{Fork, NewSnapshot};
 pub use self::files::{Download, Files, WatchOptions};
 pub use self::operations::{OPERATION_VARIABLE, OperationStatus, Settlement};
+pub(crate) use self::output::attachment;
 pub use self::output::{Attachment, Output, Retry};
+pub(crate) use self::readiness::{READY_AFTER_BOOT, await_ready};
 pub use self::rewind::Point;
 pub use self::saves::Saving;
 pub use self::services::{NewService, ServiceStatus};
+pub(crate) use self::services::{revision_of, service_spec};
 pub(crate) use self::still::Capture;
 pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
@@ -127,11 +132,8 @@ impl Sandbox {
             ("E2B_SANDBOX_ID", record.id.as_str()),
             ("E2B_TEMPLATE_ID", &record.template_name),
         ];
-        Ok(own
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .chain(self.given_env()?)
-            .collect())
+        let own = own.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Ok(record.profile.env.clone().into_iter().chain(own).chain(self.given_env()?).collect())
     }
 
     pub(crate) fn given_env(&self) -> Result<Env> {
@@ -160,11 +162,16 @@ impl Sandbox {
         (self.record().state == State::Running && guest.is_connected()).then_some(guest)
     }
 
-    /// Waits out a change of state, and wakes the sandbox if its settings say so.
+    /// Waits out a change of state, wakes the sandbox if its settings say so, and waits for its services.
     async fn guest(&self) -> Result<Guest> {
         // Counted first, so that the sandbox cannot be found idle between here and the call.
         let busy = self.cell.activity.begin_request();
-        Ok(self.guest_for_polling().await?.for_request(busy))
+        let guest = self.guest_for_polling().await?.for_request(busy);
+        // A service that is starting may itself be asking.
+        if let Some(live) = self.cell.live().filter(|_| self.through.is_none()) {
+            live.ready.cancelled().await;
+        }
+        Ok(guest)
     }
 
     /// For calls that only ask how things stand, and so do not keep the sandbox awake.

@@ -94,7 +94,7 @@ impl Sandbox {
         }
         let _awake = self.guest().await?;
         self.require_recoverable().await.map_err(refused)?;
-        let spec = self.specify(command, None)?;
+        let spec = self.specify(command)?;
         let (command, argv) =
             (spec.id.parse().map_err(anyhow::Error::from)?, journal::shorten(spec.argv.clone()));
         let attempt = Some(Attempt { fingerprint, command, argv, receipt: None });

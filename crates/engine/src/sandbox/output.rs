@@ -68,7 +68,7 @@ pub enum Output {
 }
 
 /// It ends with the connection.
-pub(super) async fn attachment(mut call: Call) -> Result<Attachment> {
+pub(crate) async fn attachment(mut call: Call) -> Result<Attachment> {
     let Attached { id, pid, offset, exit, .. } = call.reply().await?;
     Ok(Attachment { id, pid, exit, retry: None, output: relay(call, offset, |_| async { None }) })
 }

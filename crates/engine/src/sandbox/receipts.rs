@@ -125,7 +125,7 @@ impl Sandbox {
             output = output::tail(output, LITTLE_OUTPUT)?;
         }
         crash::point("operation.ended");
-        let save = self.make_durable().await?;
+        let save = self.flush().await?;
         crash::point("operation.saved");
         // A save is older than the command's end if nothing was written after it.
         let ended_at = Timestamp::from_millisecond(exit.at_ms).unwrap_or_default();

@@ -14,7 +14,7 @@ use crate::snapshots::Seed;
 use crate::{Error, ErrorKind, Result, SaveId, crash, parse_duration};
 
 const MAX_CHANGES: usize = 100_000;
-pub(super) const TIMES: &str = "a time looks like 2026-03-01T14:30:00Z or \"10min ago\"";
+const TIMES: &str = "a time looks like 2026-03-01T14:30:00Z or \"10min ago\"";
 
 /// A state of a sandbox's files.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,6 +42,23 @@ impl From<String> for Point {
     }
 }
 
+impl Point {
+    /// `history` is oldest first, and `command` lists it.
+    pub(crate) fn among(self, history: &[SaveId], command: &str) -> Result<SaveId> {
+        let found = match self {
+            Self::Save(id) => history.iter().find(|save| **save == id),
+            Self::Time(time) => history.iter().rfind(|save| save.at <= time),
+            Self::Now => history.last(),
+            _ => return Err(Error::invalid(format!("name a save or a time; {TIMES}"))),
+        };
+        found.copied().ok_or_else(|| {
+            let oldest = history.first().map_or(Timestamp::now(), |save| save.at);
+            let advice = format!("\"hibernal {command}\" lists those there are, from {oldest:.0} on");
+            Error::new(ErrorKind::NotFound, format!("there is no such save; {advice}"))
+        })
+    }
+}
+
 impl Sandbox {
     /// Keeps the present state as a snapshot first, with its memory if that can be dumped, and returns that.
     pub async fn roll_back(&self, point: Point) -> Result<Snapshot> {
@@ -50,7 +67,12 @@ impl Sandbox {
         self.transition(move |turn| async move {
             turn.require_can_become(&seed).await?;
             let undo = async |memory| {
-                turn.keep_snapshot(NewSnapshot { memory, ..Default::default() }, Purpose::Undo, &[]).await
+                turn.keep_snapshot(
+                    NewSnapshot { memory: Some(memory), ..Default::default() },
+                    Purpose::Undo,
+                    &[],
+                )
+                .await
             };
             let rewind = async {
                 let undo = match undo(true).await {
@@ -111,7 +133,7 @@ impl Sandbox {
             turn.download().await?;
             let record = turn.record();
             let copy = turn.held_still(turn.engine.copy(record.disk, Kind::Snapshot)).await?;
-            let template = turn.engine.seed_of_template(record.template, record.template_name.clone());
+            let template = turn.engine.seed_under(&record).await?;
             Ok(Seed { disk: copy.id, _scratch: vec![copy].into(), ..template })
         })
         .await
@@ -131,10 +153,9 @@ impl Sandbox {
     async fn seed_at(&self, point: Point) -> Result<Seed> {
         let (engine, record) = (&self.engine, self.present_record()?);
         match point {
-            Point::Template => Ok(Seed {
-                origin: Some("template".into()),
-                ..engine.seed_of_template(record.template, record.template_name.clone())
-            }),
+            Point::Template => {
+                Ok(Seed { origin: Some("template".into()), ..engine.seed_under(&record).await? })
+            }
             Point::Snapshot(text) if check_name(&text).is_err() && text.parse::<SnapshotId>().is_err() => {
                 Err(Error::invalid(format!("{text:?} is no snapshot, save or time; {TIMES}")))
             }
@@ -174,13 +195,14 @@ impl Turn {
     ) -> Result<()> {
         self.cell.live().inspect(|live| self.disconnect(live));
         let disk = self.engine.copy(seed.disk, Kind::Disk).await?;
-        let (image, memory) = match &seed.memory {
+        let (image, memory) = match seed.memory.as_ref().filter(|_| !record.docker) {
             Some(image) => Some(self.engine.copy_image(image).await?).unzip(),
             None => (None, None),
         };
         let old_disk = record.disk;
         record.saving.leave_out.extend(seed.leave_out);
-        let record = model::Sandbox {
+        let mut record = model::Sandbox {
+            profile: seed.profile,
             state: if memory.is_some() { State::Hibernated } else { State::Stopped },
             template: seed.template,
             template_name: seed.template_name,
@@ -191,6 +213,7 @@ impl Turn {
             recovery: None,
             ..record
         };
+        crate::docker::fit_services(&mut record.services, record.docker);
         self.announce_with(
             record,
             Event { detail: seed.origin, ..Event::now(kind, Reason::Requested) },

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use hibernal_catalog::Change;
 use hibernal_store::{Address, Subject};
-use jiff::Timestamp;
 
-use super::rewind::TIMES;
 use super::{Point, Sandbox};
 use crate::model::{self, MemoryImage, State};
 use crate::snapshots::Seed;
@@ -54,10 +52,20 @@ impl Sandbox {
             .ok_or_else(|| Error::new(ErrorKind::Conflict, "an ephemeral sandbox is not saved"))
     }
 
-    /// Returns once all that was written before is in the store.
+    async fn flush_mounts(&self) -> Result<()> {
+        let record = self.record();
+        let volumes = futures_util::future::try_join_all(
+            record.writable_volumes().map(|id| self.engine.flush_volume(id)),
+        );
+        tokio::try_join!(volumes, self.engine.flush_buckets(self)).map(drop)
+    }
+
+    /// Returns once all that was written before is in the store, and what was written to its mounts is saved too.
     pub async fn save_now(&self) -> Result<SaveId> {
         self.present_record()?;
-        let saved = self.engine.save_now(self.subject()?, Care::Usual).await?;
+        let subject = self.subject()?;
+        self.flush_mounts().await?;
+        let saved = self.engine.save_now(subject, Care::Usual).await?;
         saved.map(|address| address.save).ok_or_else(|| Error::no_sandbox(self.id()))
     }
 
@@ -66,10 +74,11 @@ impl Sandbox {
     }
 
     /// Returns once all that was written before is in the store, or for a sandbox that is not saved on the disk.
-    pub(super) async fn make_durable(&self) -> Result<Option<SaveId>> {
+    pub async fn flush(&self) -> Result<Option<SaveId>> {
         if self.is_saved() {
             return self.save_now().await.map(Some);
         }
+        self.flush_mounts().await?;
         // Unlike a sync, this writes out no other sandbox's data.
         let disk = self.present_record()?.disk;
         self.engine.with_pool(move |pool| pool.capture(disk.0).map(|_| None)).await
@@ -104,18 +113,7 @@ impl Sandbox {
     /// Its subvolumes are still to be fetched. The caller holds `template_use`.
     pub(crate) async fn seed_of_save(&self, point: Point) -> Result<Seed> {
         let (engine, history) = (&self.engine, self.history().await?);
-        let found = match point {
-            Point::Save(id) => history.iter().find(|save| **save == id),
-            Point::Time(time) => history.iter().rfind(|save| save.at <= time),
-            Point::Now => history.last(),
-            _ => return Err(Error::invalid(format!("name a save or a time; {TIMES}"))),
-        };
-        let missing = || {
-            let oldest = history.first().map_or(Timestamp::now(), |save| save.at);
-            let advice = format!("\"hibernal history\" lists those there are, from {oldest:.0} on");
-            Error::new(ErrorKind::NotFound, format!("the sandbox has no such save; {advice}"))
-        };
-        let address = Address { subject: self.subject()?, save: *found.ok_or_else(missing)? };
+        let address = Address { subject: self.subject()?, save: point.among(&history, "history")? };
         let commit = engine.saver.store()?.commit_at(&address).await?;
         let SandboxSave { sandbox: mut saved, template, .. } = store::definition(&address, &commit)?;
         engine.adopt_template(&template, &address, &commit).await?;
@@ -142,7 +140,10 @@ impl Sandbox {
             spans,
             origin: Some(format!("save {} of {}", address.save, saved.id)),
             _scratch: Arc::new(scratch),
-            ..engine.seed_of_template(template.id, saved.template_name)
+            template_name: saved.template_name,
+            docker: saved.docker,
+            mounts: saved.mounts,
+            ..engine.seed_of_template(template)
         })
     }
 }

@@ -7,14 +7,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
-use hibernal_protocol::{Control, Exit, ExitStatus, Input, Request, Scope, Selector, Until};
+use hibernal_protocol::{
+    CommandSpec, Control, Env, Exit, ExitStatus, Input, Request, Scope, Selector, Until,
+};
 
 use super::output::attachment;
 use super::turn::Turn;
-use super::{Attachment, NewCommand, Output, Sandbox, journal};
+use super::{Attachment, NewCommand, Output, Sandbox, journal, substitute_for};
 use crate::admission::{check_name, require};
 use crate::guest::Guest;
-use crate::model::{Command, CommandId, Service};
+use crate::model::{Command, CommandId, Profile, Service};
 use crate::registry::Live;
 use crate::{Error, ErrorKind, Result};
 
@@ -63,8 +65,21 @@ impl Sandbox {
     /// Starts the service, in place of any that has the name. One that cannot be started is not declared.
     pub async fn put_service(&self, name: String, NewService { argv, cwd, user }: NewService) -> Result<()> {
         check_name(&name)?;
-        let service = Service { revision: CommandId::random(), argv, cwd, user };
-        command(&service).check()?;
+        let run =
+            NewCommand { argv, env: Env::new(), cwd, user, tag: None, input: Input::Null, timeout: None };
+        run.check()?;
+        let mut service = Service {
+            revision: CommandId::random(),
+            argv: run.argv,
+            cwd: run.cwd,
+            user: run.user,
+            env: run.env,
+            ready: None,
+        };
+        // One from a template keeps what only a template can give it, when it is restarted.
+        if let Some(old) = self.record().services.get(&name).filter(|old| old.argv == service.argv) {
+            (service.env, service.ready) = (old.env.clone(), old.ready.clone());
+        }
         self.change_service(name, Some(service)).await
     }
 
@@ -102,7 +117,7 @@ impl Sandbox {
     }
 
     async fn start_service(&self, guest: &Guest, name: &str, service: &Service) -> Result<Attachment> {
-        let spec = self.specify(command(service), Some(name.into()))?;
+        let spec = service_spec(name, service, &self.record().profile, self.env()?);
         attachment(guest.begin(&Request::Start { spec, until: Until::Exit }).await?).await
     }
 }
@@ -122,16 +137,30 @@ fn no_service(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("the sandbox has no service {name:?}"))
 }
 
-fn command(service: &Service) -> NewCommand {
-    let Service { revision, argv, cwd, user } = service.clone();
-    NewCommand {
+/// For a service that the server declares, so that the same declaration is the same service.
+pub(crate) fn revision_of(declaration: serde_json::Value) -> CommandId {
+    crate::requests::fingerprint(declaration)[..16].parse().unwrap_or_else(|_| CommandId::random())
+}
+
+pub(crate) fn service_spec(
+    name: &str,
+    service: &Service,
+    profile: &Profile,
+    sandbox_env: Env,
+) -> CommandSpec {
+    let Service { revision, argv, cwd, user, env, .. } = service.clone();
+    CommandSpec {
+        id: CommandId::random().to_string(),
+        substitute: substitute_for(&argv),
         argv,
-        env: Default::default(),
+        workdir: profile.workdir.clone(),
+        sandbox_env,
+        env,
         cwd,
-        user,
+        user: user.or(profile.user.clone()),
         tag: Some(revision.to_string()),
-        input: Input::Null,
-        timeout: None,
+        service: Some(name.into()),
+        ..CommandSpec::default()
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Sandbox, journal};
 use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, Size, State};
 use crate::registry::Live;
 use crate::subvolumes::Scratch;
-use crate::{Error, ErrorKind, Result, crash};
+use crate::{Error, ErrorKind, Result, crash, docker};
 
 impl Sandbox {
     /// Returns once that depth is reached. False if the sandbox already slept at least that deeply.
@@ -34,6 +34,10 @@ impl Sandbox {
         self.cell.set_dump(Some(cancelled.clone()));
         let result = self.transition(move |turn| async move {
             match (turn.record().state, turn.record().changed_at == since) {
+                (State::Frozen, true) if turn.record().docker => {
+                    turn.take_leave(&*turn.require_live()?).await?;
+                    turn.lose_processes(Reason::CannotHibernate).await
+                }
                 (State::Frozen, true) => turn
                     .hibernate(reason, &cancelled)
                     .await
@@ -55,6 +59,9 @@ impl Turn {
         let record = self.draft()?;
         match (record.state, depth) {
             (State::Running, Depth::Frozen) => self.freeze(record, reason).await?,
+            (State::Running | State::Frozen, Depth::Hibernated) if record.docker => {
+                return Err(docker::cannot_hibernate());
+            }
             (State::Running | State::Frozen, Depth::Hibernated) => {
                 if record.state == State::Running {
                     self.freeze(record, reason).await?;
@@ -126,8 +133,12 @@ impl Turn {
         live: &Live,
         cancelled: &CancellationToken,
     ) -> Result<(Scratch, PathBuf)> {
+        if self.record().docker {
+            return Err(docker::cannot_hibernate());
+        }
         self.engine.hibernation().await?;
         self.disconnect(live);
+        let attached: Vec<_> = self.record().mounts.iter().map(|mount| mount.path.clone()).collect();
         let attempt = async || {
             self.engine.require_room().await?;
             let scratch = self.engine.reserve().await?;
@@ -139,7 +150,7 @@ impl Turn {
                 std::future::pending().await
             };
             let dumped = tokio::select! {
-                dumped = live.instance.dump(&directory) => dumped,
+                dumped = live.instance.dump(&directory, &attached) => dumped,
                 never = starve => never,
             };
             match dumped.map_err(|error| format!("{error:#}")) {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::Sandbox;
 use super::turn::Turn;
 use crate::model::{self, Command, State, SubvolumeId};
-use crate::{Error, ErrorKind, Result};
+use crate::{Engine, Error, ErrorKind, Result};
 
 /// With more than this still to be written out, that is done before the workload is held still.
 const LITTLE_UNWRITTEN: u64 = 4 << 20;
@@ -24,17 +24,18 @@ pub(crate) struct Capture {
     pub(crate) files: Option<Arc<Files>>,
 }
 
-impl Sandbox {
-    /// Writes most of the disk's data out while the workload still runs.
-    async fn flush_ahead(&self) -> Result<()> {
-        let disk = self.record().disk.0;
+impl Engine {
+    /// Writes most of a disk's data out while its writers still run.
+    pub(crate) async fn flush_ahead(&self, SubvolumeId(disk): SubvolumeId) -> Result<()> {
         let flush = move |pool: &hibernal_disk::Pool| match pool.unwritten(disk)? > LITTLE_UNWRITTEN {
             true => pool.capture(disk).map(drop),
             false => Ok(()),
         };
-        self.engine.with_pool(flush).await
+        self.with_pool(flush).await
     }
+}
 
+impl Sandbox {
     /// Whether no process can have written since `earlier` was the record. Those of a sandbox that was put to sleep
     /// run on for a moment after its record says so.
     fn has_rested_since(&self, earlier: &model::Sandbox) -> bool {
@@ -90,7 +91,7 @@ impl Sandbox {
                 return Ok(captured);
             }
         }
-        self.flush_ahead().await?;
+        self.engine.flush_ahead(self.record().disk).await?;
         let turn = self.turn().await;
         let _place = engine.await_capture().await?;
         turn.frozen(take(turn.record(), true)).await
@@ -101,7 +102,7 @@ impl Turn {
     /// Runs `work` with no process running.
     pub(super) async fn held_still<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         if self.present_record()?.state == State::Running {
-            self.flush_ahead().await?;
+            self.engine.flush_ahead(self.record().disk).await?;
         }
         self.frozen(work).await
     }

@@ -100,7 +100,8 @@ impl Turn {
             true => NOTHING_UNSAVED.into(),
             false => {
                 let name = format!("unsaved-{}-{}", record.id, Timestamp::now().as_millisecond());
-                let new = NewSnapshot { name: Some(name.clone()), memory: true, ..NewSnapshot::default() };
+                let new =
+                    NewSnapshot { name: Some(name.clone()), memory: Some(true), ..NewSnapshot::default() };
                 self.keep_snapshot(new, Purpose::Asked(None), &[])
                     .await
                     .map(|_| format!("its unsaved work is in the snapshot {name}"))?

@@ -71,7 +71,8 @@ impl Turn {
             before.memory.as_ref().is_some_and(|image| image.opened) && record.state == State::Running;
         let survives =
             if is_freeze_or_thaw || is_restore { Survives::ServerCrash } else { Survives::PowerCut };
-        let marks = self.engine.mark(store::of_sandbox(&record), &mut changes);
+        let volumes = self.engine.volumes_written_by(&record).await?;
+        let marks = self.engine.mark(store::of_sandbox(&record).into_iter().chain(volumes), &mut changes);
         self.engine.catalog.commit_to(survives, changes).await?;
         lost.into_iter().filter(|id| *id != before.disk).for_each(|id| self.engine.janitor.dispose(id));
         self.engine.schedule.notice(record.due_at());
@@ -118,11 +119,15 @@ impl Turn {
 
     pub(crate) async fn run_on(&self, Booted { instance, guest, has_memory }: Booted) {
         self.brief(&guest, has_memory).await;
-        self.use_guest(&self.go_live(instance), guest);
+        let live = self.go_live(instance, has_memory);
+        self.use_guest(&live, guest.clone());
+        if !has_memory {
+            self.watch_readiness(live, guest);
+        }
     }
 
     /// From here on the sandbox stays in memory, and the guest's death is noticed.
-    pub(super) fn go_live(&self, instance: Arc<dyn Instance>) -> Arc<Live> {
+    pub(super) fn go_live(&self, instance: Arc<dyn Instance>, is_ready: bool) -> Arc<Live> {
         let live = Live {
             gate: Gate::new(instance.clone()),
             instance,
@@ -131,7 +136,11 @@ impl Turn {
             kept_bytes: Default::default(),
             history: Default::default(),
             keepers: Default::default(),
+            ready: Default::default(),
         };
+        if is_ready {
+            live.ready.cancel();
+        }
         let live = Arc::new(live);
         self.cell.set_live(Some(live.clone()));
         tokio::spawn(supervise(self.sandbox.clone(), live.clone()));
@@ -169,8 +178,13 @@ impl Turn {
                     .defer(Change::InterruptCommands { sandbox: self.id(), at: Timestamp::now() })
                     .await;
             }
+            // From here on nothing watches its volumes for it, and it may have written since they were last marked.
+            let volumes = self.engine.volumes_written_by(&self.record()).await;
             self.cell.set_live(None);
             crash::point("stop.halted");
+            if let volumes @ [_, ..] = &volumes?[..] {
+                self.engine.commit_about(volumes.to_vec(), Vec::new()).await?;
+            }
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hibernal_catalog::Change;
 use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
@@ -86,7 +87,7 @@ impl Sandbox {
             // The next connection would cut that call short.
             drop(tokio::time::timeout(Duration::from_secs(1), guest.call::<Hello>(&Request::Hello)).await);
         }
-        let (live, record) = (turn.go_live(instance), self.record());
+        let (live, record) = (turn.go_live(instance, true), self.record());
         if self.engine.watch_again(self).await {
             live.gate.hold(|| true).await?;
         }
@@ -145,7 +146,15 @@ impl Turn {
             // Two mounts of one disk would corrupt it, so a stop that failed has to be finished first.
             _ => self.halt().await?,
         }
-        let plan = Plan::of(&self.record());
+        let plan = self.engine.plan(&self.record());
+        // A store that is away must not cost the sandbox its memory.
+        for (id, _) in self.record().volumes() {
+            self.engine
+                .fetch_volume(id)
+                .await
+                .map(drop)
+                .or_else(|error| if error.kind == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
+        }
         let restored = match self.record().memory.clone() {
             Some(image) => Some(self.restore(&plan, image).await?),
             None => None,
@@ -162,7 +171,12 @@ impl Turn {
                 (event.reason, event.detail) = (loss.reason, loss.detail.clone());
                 record.lose_memory(loss);
             }
-            self.announce(record, event).await
+            let failures = self.engine.attach_or_cover(&*booted.instance, &record).await?;
+            let tell = |error| Change::AddEvent {
+                sandbox: plan.id.clone(),
+                event: Event::now(EventKind::MountFailed, reason).about(error),
+            };
+            self.announce_with(record, event, failures.into_iter().map(tell).collect()).await
         };
         if let Err(error) = recorded.await {
             booted.instance.stop().await?;
@@ -177,14 +191,23 @@ impl Turn {
     async fn restore(&self, plan: &Plan, image: MemoryImage) -> Result<Result<Booted>> {
         let opened =
             model::Sandbox { memory: Some(MemoryImage { opened: true, ..image.clone() }), ..self.draft()? };
-        let mut saved = Ok(());
+        let (mut saved, record) = (Ok(()), self.record());
         let note_opening = async {
             saved = self.save(opened, Vec::new()).await;
             saved.clone()
         };
-        let restored =
-            async { self.engine.restore(plan, &self.engine.open_image(&image).await?, note_opening).await }
-                .await;
+        let restored = async {
+            self.engine
+                .restore(
+                    plan,
+                    &self.engine.open_image(&image).await?,
+                    &record.team,
+                    &record.mounts,
+                    note_opening,
+                )
+                .await
+        }
+        .await;
         if restored.is_err()
             && !image.opened
             && self.engine.runtime.unrun().iter().any(|name| name == plan.id.as_str())

@@ -1,4 +1,4 @@
-//! What the commits of sandboxes, snapshots and teams hold. This is a stored format.
+//! What the commits of sandboxes, snapshots, volumes and teams hold. This is a stored format.
 
 use hibernal_catalog::Change;
 use hibernal_store::{Address, Blob, Commit, Damage, Saved, Subject, SubjectKind, Tree};
@@ -6,7 +6,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::model::{ApiKey, Command, Event, Sandbox, Snapshot, SubvolumeId, TeamId, Template};
+use crate::model::{
+    ApiKey, Command, Event, Sandbox, Snapshot, SubvolumeId, Tag, TeamId, Template, Volume, VolumeId,
+};
 
 /// The names of trees. A team's are those of its templates' ids.
 pub(crate) const TEMPLATE: &str = "template";
@@ -35,9 +37,14 @@ pub(crate) struct SnapshotSave {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TeamSave {
     pub(crate) keys: Vec<ApiKey>,
+    /// Also those that have lost their tags, and are still in use.
     pub(crate) templates: Vec<Template>,
-    /// Those that have lost their names, and are still in use.
-    pub(crate) retired_templates: Vec<Template>,
+    pub(crate) tags: Vec<Tag>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct VolumeSave {
+    pub(crate) volume: Volume,
 }
 
 /// The catalog's note of where a subvolume is in the store.
@@ -73,6 +80,10 @@ pub(crate) fn of_sandbox(record: &Sandbox) -> Option<Subject> {
     let subject =
         || Subject { team: record.team.to_string(), kind: SubjectKind::Sandbox, id: record.id.to_string() };
     record.is_persistent().then(subject)
+}
+
+pub(crate) fn of_volume(team: &TeamId, id: &VolumeId) -> Subject {
+    Subject { team: team.to_string(), kind: SubjectKind::Volume, id: id.to_string() }
 }
 
 pub(crate) fn of_snapshot(snapshot: &Snapshot) -> Subject {

@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// Rounds are at least this far apart, which also leaves the CPUs to whoever has just changed something.
 const COURTESY: Duration = Duration::from_millis(25);
 /// For a sandbox's records, however seldom its files are saved.
-const LONGEST_FOR_MARKS: Duration = Duration::from_secs(2);
+pub(super) const LONGEST_FOR_MARKS: Duration = Duration::from_secs(2);
 /// What a save may take before the sandbox counts as behind. With the usual interval, that is the bound of 5 s.
 const ALLOWANCE: Duration = Duration::from_secs(3);
 const CALM: Duration = Duration::from_secs(2);
@@ -70,6 +70,7 @@ impl Engine {
             return;
         }
         self.poll(&self.watched()).await;
+        self.poll_volumes().await;
         let mut unsaved = self.saver.ledgers.lock().clone();
         unsaved.retain(|_, ledger| ledger.is_unsaved());
         let saves = futures_util::StreamExt::for_each_concurrent(
@@ -128,7 +129,7 @@ impl Engine {
     }
 
     /// Short enough that a store which keeps up never gets the sandbox held.
-    fn interval(&self, record: &model::Sandbox) -> Duration {
+    pub(super) fn interval(&self, record: &model::Sandbox) -> Duration {
         let wanted = record.saving.interval.unwrap_or(self.settings.store.interval);
         self.max_lag(record).map_or(wanted, |lag| wanted.min(lag / 2))
     }
@@ -146,10 +147,12 @@ impl Engine {
     }
 
     /// Returns how long it will be until the sandbox has to be held.
-    fn hold_if_late(self: &Arc<Self>, sandbox: &Sandbox, ledger: &Arc<Ledger>) -> Option<Duration> {
+    fn hold_if_late(self: &Arc<Self>, sandbox: &Sandbox) -> Option<Duration> {
         let (max_lag, live) = (self.max_lag(&sandbox.record()), sandbox.live()?);
-        let (ledger, left) = (ledger.clone(), max_lag.and_then(|most| most.checked_sub(ledger.lag())));
-        let is_late = move || max_lag.is_some_and(|most| ledger.lag() >= most);
+        let ledgers = self.saver.ledgers_of(&sandbox.record());
+        let lag = move || ledgers.iter().map(|ledger| ledger.lag()).max().unwrap_or_default();
+        let left = max_lag.and_then(|most| most.checked_sub(lag()));
+        let is_late = move || max_lag.is_some_and(|most| lag() >= most);
         if is_late() != live.gate.is_held() {
             self.tasks.spawn(async move {
                 if let Err(error) = live.gate.hold(is_late).await {
@@ -186,25 +189,28 @@ impl Engine {
     async fn round(self: &Arc<Self>, [running, others]: &[Arc<Semaphore>; 2]) -> Duration {
         let (watched, mut pause) = (self.watched(), POLL);
         self.poll(&watched).await;
+        let volumes = self.poll_volumes().await;
         let ledgers: Vec<_> = {
             let mut all = self.saver.ledgers.lock();
             all.retain(|subject, ledger| {
-                Arc::strong_count(ledger) > 1 || watched.contains_key(subject) || !ledger.is_settled()
+                Arc::strong_count(ledger) > 1
+                    || watched.contains_key(subject)
+                    || volumes.contains_key(subject)
+                    || !ledger.is_settled()
             });
             all.iter().map(|(subject, ledger)| (subject.clone(), ledger.clone())).collect()
         };
         let may_write = self.saver.standing.borrow().generation().is_ok();
         for (subject, ledger) in ledgers {
             let sandbox = watched.get(&subject);
-            let hold = sandbox.and_then(|sandbox| self.hold_if_late(sandbox, &ledger));
+            let hold = sandbox.and_then(|sandbox| self.hold_if_late(sandbox));
             self.report_lag(&subject, &ledger, sandbox).await;
-            let due = may_write
-                .then(|| ledger.queue_if_due(sandbox.map(|sandbox| self.pace(sandbox)).unwrap_or_default()))
-                .flatten();
+            let pace = sandbox.map(|sandbox| self.pace(sandbox)).or(volumes.get(&subject).copied());
+            let due = may_write.then(|| ledger.queue_if_due(pace.unwrap_or_default())).flatten();
             pause =
                 [hold, due.filter(|wait| !wait.is_zero())].into_iter().flatten().fold(pause, Duration::min);
             if due == Some(Duration::ZERO) {
-                let (engine, lane) = (self.clone(), if sandbox.is_some() { running } else { others }.clone());
+                let (engine, lane) = (self.clone(), if pace.is_some() { running } else { others }.clone());
                 self.tasks.spawn(async move {
                     if let Some(_place) = engine.stopping.run_until_cancelled(lane.acquire()).await {
                         drop(engine.pass(&subject, Care::Usual).await);

@@ -17,8 +17,8 @@ use crate::{Engine, Error, ErrorKind, Progress, Result};
 
 pub(crate) struct Fetch<'a> {
     engine: &'a Engine,
-    /// What a disk or snapshot lies over. It has to be fetched first.
-    template: SubvolumeId,
+    /// What a disk or snapshot lies over. It has to be fetched first. A volume has none.
+    template: Option<SubvolumeId>,
     progress: &'a Arc<Progress>,
     cancelled: &'a CancellationToken,
 }
@@ -56,7 +56,7 @@ impl Engine {
         // An earlier copy of it may be about to be deleted.
         self.delete_disposed().await?;
         let stored = Stored::remote(address, tree(address, commit, TEMPLATE)?, None);
-        let changes = vec![Change::AddRetiredTemplate(template.clone()), stored.put(template.id)?];
+        let changes = vec![Change::AddTemplate(template.clone().into()), stored.put(template.id)?];
         self.commit_about([of_team(&template.team)], changes).await?;
         self.janitor.look_for_unused_templates();
         Ok(())
@@ -72,7 +72,7 @@ impl Engine {
             [(seed.template, Kind::Template)].into_iter().chain(layer).chain(image).collect(),
             Arc::default(),
         );
-        let fetch = self.begin_fetch(&parts, seed.template, &progress, &self.stopping).await?;
+        let fetch = self.begin_fetch(&parts, Some(seed.template), &progress, &self.stopping).await?;
         for (id, kind) in parts {
             fetch.subvolume(id, kind).await?;
         }
@@ -83,7 +83,7 @@ impl Engine {
     pub(crate) async fn begin_fetch<'a>(
         &'a self,
         parts: &[(SubvolumeId, Kind)],
-        template: SubvolumeId,
+        template: Option<SubvolumeId>,
         progress: &'a Arc<Progress>,
         cancelled: &'a CancellationToken,
     ) -> Result<Fetch<'a>> {
@@ -124,10 +124,11 @@ impl Fetch<'_> {
         }
         let files = engine.with_pool(move |pool| {
             pool.delete(id.0)?;
-            match kind {
-                Kind::Template => pool.begin_template(id.0, u64::MAX).map(drop),
-                Kind::Image => pool.begin_image(id.0).map(drop),
-                Kind::Disk | Kind::Snapshot => pool.begin_layer(template.0, id.0, kind),
+            match (kind, template) {
+                (Kind::Template, _) => pool.begin_template(id.0, None, u64::MAX).map(drop),
+                (Kind::Image, _) => pool.begin_image(id.0).map(drop),
+                (_, Some(template)) => pool.begin_layer(template.0, id.0, kind),
+                (_, None) => pool.begin_volume(id.0, super::OWNERS),
             }?;
             pool.files(id.0)
         });
@@ -140,7 +141,7 @@ impl Fetch<'_> {
                 _ if !is_filled => return pool.delete(id.0).map(|()| 0),
                 Kind::Template => pool.seal_template(id.0).map(drop),
                 Kind::Image => pool.seal_image(id.0).map(drop),
-                Kind::Disk | Kind::Snapshot => pool.seal_layer(id.0),
+                _ => pool.seal_layer(id.0),
             }?;
             Ok(pool.files(id.0)?.version()?)
         });

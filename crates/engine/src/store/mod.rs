@@ -14,6 +14,7 @@ mod recover;
 mod standing;
 mod upkeep;
 mod verify;
+mod volumes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -74,7 +75,7 @@ pub(crate) struct Saver {
 pub struct StoreStatus {
     pub url: String,
     pub standing: Standing,
-    /// How many sandboxes, snapshots and teams have changes that are not in the store.
+    /// How many sandboxes, snapshots, volumes and teams have changes that are not in the store.
     pub unsaved: usize,
     pub greatest_lag: Duration,
     /// Why a save or a collection is failing.
@@ -170,12 +171,20 @@ impl Saver {
     }
 
     pub(crate) fn failure_of(&self, record: &model::Sandbox) -> Option<String> {
-        self.why_unsaved(&*self.known_ledger(record)?)
+        self.ledgers_of(record).iter().find_map(|ledger| self.why_unsaved(ledger))
     }
 
     /// As last seen.
     pub(crate) fn lag_of(&self, record: &model::Sandbox) -> Option<Duration> {
-        self.known_ledger(record).map(|ledger| ledger.lag())
+        self.ledgers_of(record).iter().map(|ledger| ledger.lag()).max()
+    }
+
+    /// Its own, and those of the volumes that it can write to.
+    fn ledgers_of(&self, record: &model::Sandbox) -> Vec<Arc<Ledger>> {
+        let volumes = record
+            .writable_volumes()
+            .filter_map(|id| self.ledgers.lock().get(&of_volume(&record.team, id)).cloned());
+        self.known_ledger(record).into_iter().chain(volumes).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hibernal_catalog::{Change, Mark, Survives};
-use hibernal_disk::Files;
+use hibernal_disk::{Files, Pool};
 use hibernal_store::{
     Address, Blob, Commit, Generation, SaveId, Saved, Scope, Store, Subject, SubjectKind, Tree, Writer,
     unless,
@@ -17,8 +17,10 @@ use serde::Serialize;
 use tokio::task::block_in_place;
 
 use super::ledger::Ledger;
-use super::{GUEST, MEMORY, SandboxSave, SnapshotSave, Stored, TEMPLATE, TeamSave, UPPER, of_team};
-use crate::model::{MemoryImage, State, SubvolumeId, TeamId, Template};
+use super::{
+    GUEST, MEMORY, SandboxSave, SnapshotSave, Stored, TEMPLATE, TeamSave, UPPER, VolumeSave, of_team,
+};
+use crate::model::{MemoryImage, State, SubvolumeId, TeamId, Template, Volume};
 use crate::sandbox::Capture;
 use crate::{Engine, Error, ErrorKind, Result, Sandbox, crash};
 
@@ -153,6 +155,9 @@ impl Pass<'_> {
         match (self.subject.kind, sandbox) {
             (SubjectKind::Team, _) => self.save_team().await?,
             (SubjectKind::Snapshot, _) => self.save_snapshot().await?,
+            (SubjectKind::Volume, _) if let Some(volume) = engine.volume_for(self.subject).await? => {
+                self.save_volume(volume).await?
+            }
             (_, Some(sandbox)) if !matches!(sandbox.record().state, State::Purged { .. }) => {
                 let before = sandbox.record().subvolumes();
                 self.save_sandbox(&sandbox, care).await.map_err(|error| {
@@ -201,8 +206,8 @@ impl Pass<'_> {
         if self.last.is_none() {
             self.engine.require_no_later_self(self.subject).await?;
         }
-        let mut definition = TeamSave { keys, templates: Vec::new(), retired_templates: Vec::new() };
-        for (template, is_named) in catalog.all_templates(&team).await? {
+        let mut definition = TeamSave { keys, templates: Vec::new(), tags: catalog.tags(&team, None).await? };
+        for template in catalog.templates(&team).await? {
             let saved = match self.base(template.id).await? {
                 Some(base) => base.saved,
                 None if self.engine.holds(template.id).await? => self.read_whole(template.id).await?,
@@ -213,9 +218,9 @@ impl Pass<'_> {
                 }
             };
             self.show(&template.id.to_string(), template.id, saved);
-            if is_named { &mut definition.templates } else { &mut definition.retired_templates }
-                .push(template);
+            definition.templates.push(template);
         }
+        definition.tags.retain(|tag| definition.templates.iter().any(|template| template.id == tag.template));
         self.commit(self.engine.saver.tick(), &definition).await
     }
 
@@ -238,19 +243,49 @@ impl Pass<'_> {
         self.commit(engine.saver.tick(), &SnapshotSave { snapshot, template }).await
     }
 
+    async fn save_volume(&mut self, volume: Volume) -> Result<()> {
+        let (engine, disk) = (self.engine, volume.disk);
+        self.require_no_later_self(disk, volume.created_at).await?;
+        let (base, mut at) = (self.base(disk).await?, engine.saver.tick());
+        let known = base.as_ref().map(|base| base.saved.version);
+        let has_changed = move |pool: &Pool| {
+            Ok(pool.holds(disk.0)? && known.map_or(Ok(true), |known| pool.has_changed(disk.0, known))?)
+        };
+        let mut files = None;
+        if engine.with_pool(has_changed).await? {
+            let capture = async {
+                Ok((
+                    engine.saver.tick(),
+                    Some(engine.with_pool(move |pool| pool.capture(disk.0)).await?.into()),
+                ))
+            };
+            (at, files) = engine.with_volume_still(&volume, capture).await?;
+        }
+        let saved = self.add_upper(disk, files, base, Scope::default())?;
+        self.commit(at, &VolumeSave { volume }).await?;
+        self.ledger.note_saved(disk, saved.version, at);
+        Ok(())
+    }
+
+    /// For what an earlier start of this server has made, and this one has yet to save.
+    async fn require_no_later_self(&self, disk: SubvolumeId, created_at: Timestamp) -> Result<()> {
+        let is_recent = |Stored { address, .. }| {
+            address.subject == *self.subject && address.save.generation == self.generation
+        };
+        match self.last.is_some()
+            || created_at >= self.engine.started_at
+            || self.engine.stored(disk).await?.is_some_and(is_recent)
+        {
+            true => Ok(()),
+            false => self.engine.require_no_later_self(self.subject).await,
+        }
+    }
+
     async fn save_sandbox(&mut self, sandbox: &Sandbox, care: Care) -> Result<()> {
         let (engine, before) = (self.engine, sandbox.record());
         engine.look_at(self.subject, sandbox).await;
         self.begin_reading(before.disk);
-        let is_recent = |stored: Stored| {
-            stored.address.subject == *self.subject && stored.address.save.generation == self.generation
-        };
-        if self.last.is_none()
-            && before.created_at < engine.started_at
-            && !engine.stored(before.disk).await?.is_some_and(is_recent)
-        {
-            engine.require_no_later_self(self.subject).await?;
-        }
+        self.require_no_later_self(before.disk, before.created_at).await?;
         let template = self.add_template(before.template).await?;
         let base = self.base(before.disk).await?;
         // What is left out may have changed, while the disk has not.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, TemplateChange};
 use hibernal_store::{Address, Commit, Marker, SaveId, Subject, SubjectKind, unless};
 use jiff::Timestamp;
 
@@ -38,6 +38,7 @@ pub struct Recovered {
     pub sandboxes: Vec<RecoveredSandbox>,
     pub snapshots: usize,
     pub templates: usize,
+    pub volumes: usize,
     /// Without it, sandboxes have new tokens and no variables.
     pub has_master_key: bool,
     /// What could not be recovered, or not from its newest save.
@@ -193,6 +194,7 @@ impl Engine {
         match head.address.subject.kind {
             SubjectKind::Team if replaces => self.adopt_team(&head, report).await?,
             SubjectKind::Team => return Ok(()),
+            SubjectKind::Volume => self.adopt_volume(&head.address, &head.commit, replaces, report).await?,
             SubjectKind::Sandbox => self.adopt_sandbox(&head, log, replaces, report).await?,
             SubjectKind::Snapshot => self.adopt_snapshot(&head, report).await?,
         }
@@ -201,17 +203,17 @@ impl Engine {
     }
 
     async fn adopt_team(&self, Head { address, commit, .. }: &Head, report: &mut Recovered) -> Result<()> {
-        let TeamSave { keys, templates, retired_templates } = definition(address, commit)?;
+        let TeamSave { keys, templates, tags } = definition(address, commit)?;
         let mut changes = Vec::new();
-        for template in templates.iter().chain(&retired_templates) {
+        for template in &templates {
             changes.push(
                 Stored::remote(address, tree(address, commit, &template.id.to_string())?, None)
                     .put(template.id)?,
             );
         }
-        report.templates += templates.len();
-        changes.extend(templates.into_iter().map(Change::AddTemplate));
-        changes.extend(retired_templates.into_iter().map(Change::AddRetiredTemplate));
+        report.templates += tags.len();
+        changes.extend(templates.into_iter().map(|template| Change::AddTemplate(template.into())));
+        changes.extend(tags.into_iter().map(|tag| Change::Templates(TemplateChange::Tag(tag))));
         self.catalog.commit(changes).await?;
         self.keys.adopt(&self.catalog, keys).await
     }
@@ -339,6 +341,16 @@ impl Engine {
             let fetched = async { self.load(&record.id).await?.prefetch(progress.clone()).await };
             fetched.await.err().map(|error| format!("sandbox {}: {error}", record.id))
         };
+        for team in self.catalog.teams().await?.iter().filter(|_| wanted) {
+            for volume in self.catalog.volumes(team).await? {
+                report.problems.extend(
+                    self.fetch_volume(&volume.id)
+                        .await
+                        .err()
+                        .map(|error| format!("volume {}: {error}", volume.name)),
+                );
+            }
+        }
         let problems: Vec<_> =
             stream::iter(records).map(fetch).buffer_unordered(PARALLEL_DOWNLOADS).collect().await;
         report.problems.extend(problems.into_iter().flatten());
@@ -387,14 +399,19 @@ impl Engine {
                 let scratch = self.reserve().await?;
                 let id = scratch.id.0;
                 let files = self
-                    .with_pool(move |pool| pool.begin_template(id, u64::MAX).and_then(|_| pool.files(id)))
+                    .with_pool(move |pool| {
+                        pool.begin_template(id, None, u64::MAX).and_then(|_| pool.files(id))
+                    })
                     .await?;
                 reader.restore(tree, files, progress, &self.stopping).map_err(about)?;
                 restored.insert(*tree);
             }
         }
         match address.subject.kind {
-            SubjectKind::Team => report.templates += definition::<TeamSave>(address, commit)?.templates.len(),
+            SubjectKind::Team => report.templates += definition::<TeamSave>(address, commit)?.tags.len(),
+            SubjectKind::Volume => {
+                report.volumes += definition::<super::VolumeSave>(address, commit).map(|_| 1)?
+            }
             SubjectKind::Snapshot => {
                 report.snapshots += definition::<SnapshotSave>(address, commit).map(|_| 1)?
             }

@@ -12,7 +12,7 @@ use hibernal_store::{Generation, Marker, SubjectKind, unless};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Saver, of_sandbox, of_snapshot, of_team};
+use super::{Saver, of_sandbox, of_snapshot, of_team, of_volume};
 use crate::model::{self, CommandId, StateKind};
 use crate::{Engine, Error, ErrorKind, Result, StoreSettings};
 
@@ -103,6 +103,11 @@ impl Saver {
             )
         };
         if is_complete { Ok(()) } else { Err(Error::new(ErrorKind::Unavailable, problem())) }
+    }
+
+    pub(crate) fn require_not_fenced(&self) -> Result<()> {
+        let standing = self.standing.borrow();
+        if matches!(*standing, Standing::Fenced(_)) { standing.generation().map(drop) } else { Ok(()) }
     }
 
     /// Whether another server may be running this sandbox.
@@ -227,6 +232,8 @@ impl Engine {
         for team in self.catalog.teams().await? {
             subjects
                 .extend(self.catalog.snapshots(&team, None, None, u32::MAX).await?.iter().map(of_snapshot));
+            subjects
+                .extend(self.catalog.volumes(&team).await?.iter().map(|volume| of_volume(&team, &volume.id)));
             subjects.push(of_team(&team));
         }
         self.commit_about(subjects, changes).await

@@ -14,7 +14,7 @@ pub struct Verified {
     pub damaged: Vec<Damaged>,
 }
 
-/// A sandbox, snapshot or team with saves that cannot be restored.
+/// A sandbox, snapshot, volume or team with saves that cannot be restored.
 #[derive(Debug)]
 pub struct Damaged {
     pub kind: &'static str,
@@ -122,7 +122,10 @@ impl Engine {
             let team = subject.team.as_str().into();
             let subvolumes = match subject.kind {
                 SubjectKind::Team => {
-                    self.catalog.all_templates(&team).await?.iter().map(|(template, _)| template.id).collect()
+                    self.catalog.templates(&team).await?.iter().map(|template| template.id).collect()
+                }
+                SubjectKind::Volume => {
+                    self.volume_for(subject).await?.iter().map(|volume| volume.disk).collect()
                 }
                 SubjectKind::Snapshot => self
                     .catalog

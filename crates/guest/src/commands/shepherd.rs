@@ -9,16 +9,16 @@ use std::path::{Path, PathBuf};
 use std::{io, process};
 
 use hibernal_protocol::frame::blocking::send;
-use hibernal_protocol::{CommandSpec, End, ExitStatus, Failure, FailureKind, Input, Reply};
+use hibernal_protocol::{
+    CommandSpec, DEFAULT_PATH, End, ExitStatus, Failure, FailureKind, Input, PATH_VARIABLE, Reply,
+};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid, WaitOptions, WaitStatus};
 use serde::{Deserialize, Serialize};
 
 use super::stdio::ChildEnds;
-use crate::users::{Accounts, User};
 use crate::worker;
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use hibernal_protocol::accounts::{Accounts, User};
 
 /// A shepherd sends `Reply<Started>`, later the [`ExitStatus`], and `End` when its last descendant is gone.
 #[derive(Serialize, Deserialize)]
@@ -61,7 +61,8 @@ pub(super) fn exit_status(status: WaitStatus) -> ExitStatus {
 }
 
 fn working_directory(spec: &CommandSpec, user: &User) -> Reply<PathBuf> {
-    let wanted = spec.cwd.as_deref().unwrap_or_default();
+    let workdir = spec.workdir.as_deref().filter(|workdir| Path::new(workdir).is_dir());
+    let wanted = spec.cwd.as_deref().or(workdir).unwrap_or_default();
     match user.resolve(wanted)? {
         path if path.is_dir() => Ok(path),
         // Accounts such as `nobody` have no home.
@@ -96,14 +97,17 @@ fn become_command(
     rustix::thread::set_thread_uid(uid)?;
 
     let (program, arguments) = spec.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let program = spec.substitute.as_ref().filter(|_| !Path::new(program).exists()).unwrap_or(program);
+    let given_path = spec.env.get("PATH").or(spec.sandbox_env.get("PATH"));
     Err(process::Command::new(program)
         .args(arguments)
         .current_dir(cwd)
         .env_clear()
-        .envs([("PATH", PATH), ("LANG", "C.UTF-8"), ("USER", &user.name), ("LOGNAME", &user.name)])
+        .envs([("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8"), ("USER", &user.name), ("LOGNAME", &user.name)])
         .env("HOME", &user.home)
         .envs(terminal.then_some(("TERM", "xterm-256color")))
         .envs(&spec.sandbox_env)
         .envs(&spec.env)
+        .envs(given_path.map(|path| (PATH_VARIABLE, path)))
         .exec())
 }

@@ -9,7 +9,7 @@ use hibernal_protocol::{Entry, EntryKind, FileMetadata, Reply};
 use rustix::fs::XattrFlags;
 
 use super::failed;
-use crate::users::Accounts;
+use hibernal_protocol::accounts::Accounts;
 
 /// Programs inside E2B sandboxes read and write metadata under this prefix, so it is part of that API.
 const METADATA_PREFIX: &str = "user.e2b.";

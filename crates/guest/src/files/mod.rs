@@ -14,7 +14,6 @@ use hibernal_protocol::{Channel, End, Failure, FailureKind, FileEvent, FileOp, F
 use tokio::io::{BufReader, copy_buf};
 use tokio::sync::Mutex;
 
-pub(crate) use self::transfer::open_regular;
 use crate::worker::{Worker, Workers};
 
 const MAX_WATCHERS: usize = 64;

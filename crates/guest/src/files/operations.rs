@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 
 use super::entry::describe;
 use super::{failed, invalid, transfer, watch};
-use crate::users::{Accounts, User};
+use hibernal_protocol::accounts::{Accounts, User};
 
 pub(super) fn run(socket: &UnixStream, request: FileRequest) -> Reply<()> {
     let accounts = Accounts::load();

@@ -14,9 +14,9 @@ use walkdir::WalkDir;
 use super::entry::replace_metadata;
 use super::operations::{ensure_directory, ensure_parent};
 use super::{failed, invalid};
-use crate::users::User;
+use hibernal_protocol::accounts::User;
 
-pub(crate) fn open_regular(path: &Path) -> Reply<(File, Metadata)> {
+pub(super) fn open_regular(path: &Path) -> Reply<(File, Metadata)> {
     open(File::options().read(true), path)
 }
 

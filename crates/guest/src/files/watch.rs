@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use walkdir::WalkDir;
 
 use super::entry::{describe, text};
-use crate::users::Accounts;
+use hibernal_protocol::accounts::Accounts;
 
 /// A watch that falls further behind than this fails, rather than dropping events silently.
 const MAX_QUEUED: usize = 100_000;

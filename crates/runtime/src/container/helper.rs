@@ -5,12 +5,15 @@ use std::process::{Command, ExitCode, Output, Stdio};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{criu, launch, unpack};
+use super::{attach, bucket, criu, launch, tree};
 
 pub(super) const LAUNCH: &str = "--internal-launch";
 pub(super) const CRIU: &str = "--internal-criu";
 pub(super) const SYSCTLS: &str = "--internal-sysctls";
 pub(super) const UNPACK: &str = "--internal-unpack";
+pub(super) const EDIT: &str = "--internal-edit";
+pub(super) const ATTACH: &str = "--internal-attach";
+pub(super) const BUCKET: &str = "--internal-bucket";
 
 /// Call this first in `main`, before any thread exists. `None` means that this process is no helper.
 pub fn run_if_helper() -> Option<ExitCode> {
@@ -18,7 +21,10 @@ pub fn run_if_helper() -> Option<ExitCode> {
     let (role, job) = (arguments.next()?, arguments.next()?.into_string().ok()?);
     let result = match role.to_str()? {
         LAUNCH => serde_json::from_str(&job).map_err(Into::into).and_then(launch::run),
-        UNPACK => serde_json::from_str(&job).map_err(Into::into).and_then(unpack::run),
+        UNPACK => serde_json::from_str(&job).map_err(Into::into).and_then(tree::unpack::run),
+        EDIT => serde_json::from_str(&job).map_err(Into::into).and_then(tree::run),
+        ATTACH => serde_json::from_str(&job).map_err(Into::into).and_then(attach::run),
+        BUCKET => serde_json::from_str(&job).map_err(Into::into).and_then(bucket::run).map(drop),
         CRIU => serde_json::from_str(&job).map_err(Into::into).and_then(criu::stage::run).map(drop),
         SYSCTLS => serde_json::from_str(&job).map_err(Into::into).and_then(launch::set_sysctls_of),
         _ => return None,

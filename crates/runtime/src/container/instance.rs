@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,8 +22,8 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
-use super::{Shared, launch, mounts, processes};
-use crate::{Instance, Limits, Usage};
+use super::{Shared, attach, launch, mounts, processes};
+use crate::{Instance, Limits, Mount, Usage};
 
 const CRIU_MEMORY: u64 = 256 << 20;
 /// What the kernel and CRIU hold beyond the restored memory itself, when the restore is all but done.
@@ -152,6 +152,25 @@ impl Instance for Container {
         self.open("ns/net")
     }
 
+    async fn attach(&self, mount: &Mount) -> Result<()> {
+        let mut table = Vec::new();
+        std::io::Read::read_to_end(&mut std::fs::File::from(self.open("mountinfo")?), &mut table)?;
+        let is_there = |line: &str| line.split(' ').nth(4).is_some_and(|at| Path::new(at) == mount.target);
+        match String::from_utf8_lossy(&table).lines().any(is_there) {
+            true => Ok(()),
+            false => attach::attach(self.pidfd.get_ref().try_clone()?, mount).await,
+        }
+    }
+
+    fn open_files(&self) -> Vec<PathBuf> {
+        let tables = self
+            .cgroup
+            .workload()
+            .into_iter()
+            .flat_map(|pid| std::fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())));
+        tables.flatten().flatten().flat_map(|descriptor| descriptor.path().read_link()).collect()
+    }
+
     async fn connect(&self) -> Result<tokio::net::UnixStream> {
         let socket = self.dial().context("cannot reach the guest")?;
         let files = self.cgroup.descriptors_for_guest()?;
@@ -182,13 +201,13 @@ impl Instance for Container {
         Ok(())
     }
 
-    async fn dump(&self, image: &Path) -> Result<()> {
+    async fn dump(&self, image: &Path, attached: &[PathBuf]) -> Result<()> {
         let guest = self.pid;
         self.with_cgroup(move |cgroup| processes::prepare_for_dump(&cgroup, guest)).await?;
         self.hang_up().await?;
         let dumped = async {
             self.with_cgroup(|cgroup| cgroup.freeze_guest()).await?;
-            self.shared.criu.dump(self.pid, &self.cgroup, image).await
+            self.shared.criu.dump(self.pid, &self.cgroup, image, attached).await
         };
         let dumped = dumped.await;
         self.with_cgroup(|cgroup| {

@@ -55,6 +55,7 @@ const SYSCTLS: [(&str, u32); 4] = [
 #[derive(Serialize, Deserialize)]
 pub(super) struct Spec {
     pub(super) layers: Layers,
+    pub(super) mode: crate::Mode,
     pub(super) guest: PathBuf,
     pub(super) cgroups: Vec<View>,
     pub(super) owner: u32,
@@ -83,11 +84,16 @@ pub(super) fn run(spec: Spec) -> Result<()> {
         libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
     match user_namespace::fork(spec.owner, namespaces)? {
         Some(pid) => Ok(writeln!(io::stdout(), "{}", pid.as_raw_pid())?),
-        None => match become_guest(mounts, &doors, listener_slot)? {},
+        None => match become_guest(mounts, &doors, listener_slot, spec.mode == crate::Mode::Docker)? {},
     }
 }
 
-fn become_guest(mounts: Mounts, doors: &[[File; 2]], listener_slot: OwnedFd) -> Result<Infallible> {
+fn become_guest(
+    mounts: Mounts,
+    doors: &[[File; 2]],
+    listener_slot: OwnedFd,
+    is_docker: bool,
+) -> Result<Infallible> {
     rustix::process::setsid()?;
     // A signal that the server ignores, as under nohup, would stay ignored in every command.
     // glibc's wrappers would refuse the two that its own posix_spawn leaves ignored.
@@ -99,11 +105,13 @@ fn become_guest(mounts: Mounts, doors: &[[File; 2]], listener_slot: OwnedFd) -> 
     join_cgroups(doors).context("cannot join the cgroups")?;
     mounts.enter().context("cannot set up the root filesystem")?;
     set_sysctls()?;
-    mounts::seal_proc().context("cannot protect /proc")?;
+    mounts::seal_proc(is_docker).context("cannot protect /proc")?;
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
     let _listener = listen(listener_slot).context("cannot make the guest's socket")?;
-    drop_capabilities().context("cannot drop capabilities")?;
-    seccomp::install().context("cannot install the seccomp filter")?;
+    if !is_docker {
+        drop_capabilities().context("cannot drop capabilities")?;
+    }
+    seccomp::install(is_docker).context("cannot install the seccomp filter")?;
 
     let null = || File::options().read(true).write(true).open("/dev/null");
     let mut stderr = File::from(rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0)?);

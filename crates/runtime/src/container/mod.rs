@@ -1,18 +1,20 @@
 //! Sandboxes made of namespaces, cgroups and seccomp.
 
+mod attach;
+mod bucket;
 mod cgroup;
 mod cpus;
 mod criu;
-pub mod export;
+
 mod helper;
 mod instance;
 mod launch;
-mod member;
+
 mod mounts;
 mod processes;
 mod restore;
 mod seccomp;
-mod unpack;
+pub mod tree;
 mod user_namespace;
 
 use std::fs;
@@ -25,6 +27,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use tokio::task::spawn_blocking;
 
+pub use self::bucket::{BucketSpec, Buckets};
 use self::cgroup::{Cgroup, Hierarchies};
 use self::cpus::CpuPool;
 use self::criu::Criu;
@@ -33,9 +36,8 @@ pub use self::helper::run_if_helper;
 use self::instance::Container;
 pub use self::launch::HOSTNAME;
 pub use self::mounts::check_overlayfs;
-pub use self::unpack::{Otherwise, Unpack, Unpacked, unpack};
 pub use self::user_namespace::{ID_COUNT, ROOT_ID, check_user_namespaces};
-use crate::{Image, Instance, Layers, Limits, Runtime, Wiring};
+use crate::{Image, Instance, Layers, Limits, Mode, Mount, Runtime, Wiring};
 
 static GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-guest"));
 
@@ -68,6 +70,10 @@ impl Containers {
         let criu =
             Criu::open(criu, &run_directory.join("criu"), guests).context("cannot make a place for CRIU")?;
         Ok(Self { hierarchies: Arc::new(hierarchies), shared: Arc::new(Shared { cpus, criu }), guest })
+    }
+
+    pub fn buckets(&self, rclone: &Path) -> Buckets {
+        Buckets::new(&self.hierarchies, rclone)
     }
 
     /// How many CPUs one sandbox can be given.
@@ -106,10 +112,17 @@ fn install_guest(directory: &Path, program: &[u8]) -> Result<PathBuf> {
 
 #[async_trait]
 impl Runtime for Containers {
-    async fn boot(&self, name: &str, layers: Layers, limits: Limits) -> Result<Arc<dyn Instance>> {
+    async fn boot(
+        &self,
+        name: &str,
+        layers: Layers,
+        limits: Limits,
+        mode: Mode,
+    ) -> Result<Arc<dyn Instance>> {
         let cgroup = Cgroup::new(&self.hierarchies, name);
         let spec = launch::Spec {
             layers,
+            mode,
             guest: self.guest.clone(),
             cgroups: cgroup.views(),
             owner: user_namespace::owner_for(name),
@@ -119,6 +132,9 @@ impl Runtime for Containers {
             cgroup.create().context("cannot make the sandbox's cgroups")?;
             let pid = launch::launch(&spec)?;
             cgroup.finish().context("cannot set up the sandbox's cgroups")?;
+            if mode == Mode::Docker {
+                cgroup.delegate().context("cannot give the sandbox its cgroups")?;
+            }
             let container = Container::new(pid, cgroup.clone(), shared)?;
             container.limiter(limits)?(cgroup)?;
             Ok(container)
@@ -132,10 +148,15 @@ impl Runtime for Containers {
         layers: Layers,
         limits: Limits,
         image: &Image,
+        mounts: &[Mount],
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>> {
         let cgroup = Cgroup::new(&self.hierarchies, name);
-        self.or_clean_up(self.revive(&cgroup, layers, limits, image, wiring).await, cgroup).await
+        self.or_clean_up(self.revive(&cgroup, layers, limits, image, mounts, wiring).await, cgroup).await
+    }
+
+    fn revision(&self) -> String {
+        format!("{} {}", self.guest.display(), criu::kernel())
     }
 
     fn unrun(&self) -> Vec<String> {
@@ -159,7 +180,7 @@ impl Runtime for Containers {
         let (hierarchies, shared) = (self.hierarchies.clone(), self.shared.clone());
         spawn_blocking(move || {
             let mut alive: Vec<(_, Arc<dyn Instance>)> = Vec::new();
-            for name in hierarchies.children()? {
+            for name in hierarchies.children()?.into_iter().filter(|name| !name.starts_with(bucket::PREFIX)) {
                 let cgroup = Cgroup::new(&hierarchies, &name);
                 // An earlier server's CRIU may still be at work. Where there is no lock, there is no guest.
                 drop(cgroup.lock());

@@ -38,6 +38,7 @@ const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
     .union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
 
 pub(super) struct Mounts {
+    is_docker: bool,
     root: OwnedFd,
     devices: Vec<OwnedFd>,
     guest: OwnedFd,
@@ -49,7 +50,8 @@ impl Mounts {
     pub(super) fn prepare(spec: &Spec) -> Result<Self> {
         let cgroups = spec.cgroups.iter().map(|view| Ok((view.mount_point.clone(), bind(&view.directory)?)));
         Ok(Self {
-            root: overlay(&spec.layers)?,
+            is_docker: spec.mode == crate::Mode::Docker,
+            root: overlay(&spec.layers, spec.mode)?,
             devices: DEVICES.into_iter().map(bind).collect::<Result<_>>()?,
             guest: bind(&spec.guest)?,
             cgroups: cgroups.collect::<Result<_>>()?,
@@ -60,7 +62,11 @@ impl Mounts {
     pub(super) fn enter(self) -> Result<()> {
         // The kernel grants these two only while the host's own are in view.
         let proc = filesystem("proc", &[], INERT)?;
-        let sys = filesystem("sysfs", &[], INERT | MountAttrFlags::MOUNT_ATTR_RDONLY)?;
+        let sys = filesystem(
+            "sysfs",
+            &[],
+            if self.is_docker { INERT } else { INERT | MountAttrFlags::MOUNT_ATTR_RDONLY },
+        )?;
 
         make_private()?;
         attach(&self.root, "/")?;
@@ -73,6 +79,11 @@ impl Mounts {
         attach(&sys, "/sys")?;
         self.populate_dev()?;
         self.show_cgroups()?;
+        if self.is_docker {
+            // Docker takes what it finds there for signs that its containers are running.
+            fs::create_dir_all("/run")?;
+            attach(&filesystem("tmpfs", &[("mode", "755")], MountAttrFlags::MOUNT_ATTR_NODEV)?, "/run")?;
+        }
         // A bind mount starts in the same peer group as its source on the host.
         make_private()
     }
@@ -100,16 +111,17 @@ impl Mounts {
         self.cgroups.iter().try_for_each(|(path, source)| {
             fs::create_dir_all(path)?;
             attach(source, path)?;
-            make_read_only(path)
+            if self.is_docker { Ok(()) } else { make_read_only(path) }
         })
     }
 }
 
-/// Makes the kernel's settings read-only, and gives the sandbox a boot id of its own, by which programs tell
+/// Makes the kernel's settings read-only, except for Docker, and gives the sandbox a boot id of its own, by which programs tell
 /// a resume from a reboot.
-pub(super) fn seal_proc() -> Result<()> {
+pub(super) fn seal_proc(is_docker: bool) -> Result<()> {
     fs::write(BOOT_ID, fs::read("/proc/sys/kernel/random/uuid")?)?;
-    for (source, target) in [("/proc/sys", "/proc/sys"), (BOOT_ID, "/proc/sys/kernel/random/boot_id")] {
+    let settings = (!is_docker).then_some(("/proc/sys", "/proc/sys"));
+    for (source, target) in settings.into_iter().chain([(BOOT_ID, "/proc/sys/kernel/random/boot_id")]) {
         attach(&bind(source)?, target)?;
         make_read_only(target)?;
     }
@@ -131,7 +143,7 @@ pub(super) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
     Ok(mount::fsconfig_reconfigure(&context)?)
 }
 
-pub(super) fn overlay(layers: &Layers) -> Result<OwnedFd> {
+pub(super) fn overlay(layers: &Layers, mode: crate::Mode) -> Result<OwnedFd> {
     let escape = |path: &Path| path.to_string_lossy().replace('\\', "\\\\");
     let options = [
         ("lowerdir+", &*layers.lower.to_string_lossy()),
@@ -142,8 +154,8 @@ pub(super) fn overlay(layers: &Layers) -> Result<OwnedFd> {
         // Either of these would tie the upper directory to the inodes of this one pool.
         ("metacopy", "off"),
         ("xino", "off"),
-        // Without it, a directory of the template could not be renamed.
-        ("redirect_dir", "on"),
+        // Without it, a directory of the template could not be renamed, only copied as `mv` then does.
+        ("redirect_dir", if mode == crate::Mode::Build { "off" } else { "on" }),
     ];
     let attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOATIME;
     filesystem("overlay", &options, attributes)
@@ -180,7 +192,7 @@ pub(super) fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
         .with_context(|| format!("cannot mount on {}", target.as_ref().display()))
 }
 
-fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
+pub(super) fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     Ok(mount::mount_remount(target.as_ref(), flags, "")?)
 }

@@ -11,7 +11,7 @@ use super::cgroup::Cgroup;
 use super::instance::Container;
 use super::user_namespace::ROOT_ID;
 use super::{Containers, helper};
-use crate::{Image, Instance, Layers, Limits, Runtime, Wiring};
+use crate::{Image, Instance, Layers, Limits, Mode, Mount, Runtime, Wiring};
 
 const PROBE: &str = "probe";
 
@@ -22,12 +22,13 @@ impl Containers {
         layers: Layers,
         limits: Limits,
         image: &Image,
+        mounts: &[Mount],
         wiring: Wiring<'_>,
     ) -> Result<Arc<Container>> {
         let (fresh, unrun) = (cgroup.clone(), self.unrun_directory().join(cgroup.name()));
         fs::create_dir_all(self.unrun_directory()).and_then(|()| fs::write(&unrun, ""))?;
         spawn_blocking(move || fresh.create()).await?.context("cannot make the sandbox's cgroups")?;
-        let run = self.shared.criu.restore(layers, cgroup, image).await?;
+        let run = self.shared.criu.restore(layers, cgroup, image, mounts).await?;
         let restored = async {
             let pid = run.reach("setup-namespaces").await?.context("CRIU named no process")?;
             let container = Container::new(pid, cgroup.clone(), self.shared.clone())?;
@@ -79,12 +80,12 @@ impl Containers {
         let layers = || Layers { lower: path("lower"), upper: path("upper"), work: path("work") };
         let limits = Limits { cpus: 1, memory_bytes: 64 << 20, pids: 16 };
         let round_trip = async {
-            let first = self.boot(PROBE, layers(), limits).await?;
-            let dumped = async { first.freeze().await.and(first.dump(&path("image")).await) }.await;
+            let first = self.boot(PROBE, layers(), limits, Mode::Plain).await?;
+            let dumped = async { first.freeze().await.and(first.dump(&path("image"), &[]).await) }.await;
             first.stop().await.and(dumped)?;
             let no_network = Box::new(|_| Box::pin(async { Ok(()) }) as _);
             let image = Image { directory: path("image"), frozen: false };
-            let second = self.restore(PROBE, layers(), limits, &image, no_network).await?;
+            let second = self.restore(PROBE, layers(), limits, &image, &[], no_network).await?;
             let answers = second.hang_up().await.is_ok();
             second.stop().await?;
             ensure!(answers, "the restored guest does not answer");

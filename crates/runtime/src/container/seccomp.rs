@@ -6,6 +6,7 @@
 //!
 //! Files cannot be made to share blocks, by `copy_file_range` or a reflink. Such copies take no quota, yet a save
 //! reads each and a restore writes each, so a sandbox could grow past what any pool can take back.
+//! Volumes show btrfs itself, whose other ioctls would make subvolumes that no snapshot has.
 
 use std::collections::BTreeMap;
 
@@ -74,16 +75,28 @@ const ALLOWED_ON_THIS_ARCHITECTURE: &[c_long] = &[];
 /// Other families, such as vsock and the crypto API, reach past the network namespace.
 const SOCKET_FAMILIES: [c_int; 5] = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK, AF_PACKET];
 
-/// FICLONE, FICLONERANGE and FIDEDUPERANGE.
-const REFLINKS: [u64; 3] = [0x4004_9409, 0x4020_940d, 0xc018_9436];
+/// The second byte of every btrfs ioctl, and of those that make reflinks.
+const BTRFS_IOCTLS: u64 = 0x9400;
 
-fn compile() -> Result<BpfProgram> {
+/// What a container runtime needs besides.
+#[rustfmt::skip]
+const ALLOWED_FOR_DOCKER: &[c_long] = &[
+    SYS_fsconfig, SYS_fsmount, SYS_fsopen, SYS_fspick, SYS_mount, SYS_mount_setattr, SYS_move_mount, SYS_open_tree,
+    SYS_pivot_root, SYS_setdomainname, SYS_sethostname, SYS_setns, SYS_umount2, SYS_unshare,
+];
+
+fn compile(is_docker: bool) -> Result<BpfProgram> {
     let argument = |index, test, value| SeccompCondition::new(index, SeccompCmpArgLen::Dword, test, value);
     let family = |family| SeccompRule::new(vec![argument(0, SeccompCmpOp::Eq, family as u64)?]);
     let families = SOCKET_FAMILIES.into_iter().map(family).collect::<Result<Vec<_>, _>>()?;
-    let no_reflink = REFLINKS.into_iter().map(|request| argument(1, SeccompCmpOp::Ne, request));
-    let ioctls = vec![SeccompRule::new(no_reflink.collect::<Result<_, _>>()?)?];
-    let allowed = ALLOWED.iter().chain(ALLOWED_ON_THIS_ARCHITECTURE);
+    // Rules can only be alternatives, so there is one for each bit in which a request may differ from those.
+    let differs =
+        |bit: u64| SeccompRule::new(vec![argument(1, SeccompCmpOp::MaskedEq(bit), !BTRFS_IOCTLS & bit)?]);
+    let ioctls = (8..16).map(|place| differs(1 << place)).collect::<Result<_, _>>()?;
+    let allowed = ALLOWED
+        .iter()
+        .chain(ALLOWED_ON_THIS_ARCHITECTURE)
+        .chain(ALLOWED_FOR_DOCKER.iter().filter(|_| is_docker));
     let mut rules: BTreeMap<_, _> = allowed.map(|&call| (call, Vec::new())).collect();
     rules.extend([(SYS_socket, families.clone()), (SYS_socketpair, families), (SYS_ioctl, ioctls)]);
     let (refuse, architecture) = (SeccompAction::Errno(ENOSYS as u32), std::env::consts::ARCH.try_into()?);
@@ -92,8 +105,8 @@ fn compile() -> Result<BpfProgram> {
 
 /// Needs CAP_SYS_ADMIN in the user namespace. The crate's own installer would set `no_new_privs` instead,
 /// which breaks sudo.
-pub(super) fn install() -> Result<()> {
-    let mut program = compile()?;
+pub(super) fn install(is_docker: bool) -> Result<()> {
+    let mut program = compile(is_docker)?;
     let filter = sock_fprog { len: program.len().try_into()?, filter: program.as_mut_ptr().cast() };
     // SAFETY: `filter` describes `program`, whose instructions have the kernel's layout and outlive the call.
     let result = unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter) };

@@ -21,9 +21,9 @@ pub struct NewCommand {
     pub argv: Vec<String>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    /// The user's home by default.
+    /// By default the template's WORKDIR, or else the user's home.
     pub cwd: Option<String>,
-    /// By default `user` where the template has one, and otherwise `root`.
+    /// By default the template's USER, or else `user` where it has one, and otherwise `root`.
     pub user: Option<String>,
     /// Keeps stdin open for writing. Otherwise it is empty.
     #[serde(default)]

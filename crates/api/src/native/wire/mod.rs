@@ -6,11 +6,13 @@ mod operation;
 mod sandbox;
 mod snapshot;
 mod store;
+mod template;
+mod volume;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hibernal_engine::model::{self, Size};
+use hibernal_engine::model::Size;
 use hibernal_engine::{ErrorKind, Status};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -22,6 +24,8 @@ pub use self::operation::*;
 pub use self::sandbox::*;
 pub use self::snapshot::*;
 pub use self::store::*;
+pub use self::template::*;
+pub use self::volume::*;
 pub use crate::extract::IDEMPOTENCY_KEY;
 use crate::refusal::Refusal;
 
@@ -67,12 +71,13 @@ pub struct Problem {
     pub detail: String,
     /// For programs: `invalid`, `unauthorized`, `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
     /// `asleep`, `interrupted`, `cannot_dump`, `damaged`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`,
-    /// `unavailable` or `internal`.
+    /// `building`, `unavailable` or `internal`.
     pub code: String,
 }
 
 impl Problem {
     pub const ASLEEP: &str = "asleep";
+    pub const BUILDING: &str = "building";
     pub const OUTCOME_UNKNOWN: &str = "outcome_unknown";
 
     pub(crate) fn of(Refusal { status, kind, message }: Refusal) -> Self {
@@ -81,6 +86,7 @@ impl Problem {
             (Some(ErrorKind::AlreadyExists), _) => "already_exists",
             (Some(ErrorKind::Conflict), _) => "conflict",
             (Some(ErrorKind::Asleep), _) => Self::ASLEEP,
+            (Some(ErrorKind::Building), _) => Self::BUILDING,
             (Some(ErrorKind::Interrupted), _) => "interrupted",
             (Some(ErrorKind::CannotDump), _) => "cannot_dump",
             (Some(ErrorKind::Damaged), _) => "damaged",
@@ -157,19 +163,5 @@ impl ServerStatus {
             hibernation: status.hibernation.unwrap_or_else(|error| error.message),
             store: status.store.map(Into::into),
         }
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Template {
-    pub name: String,
-    #[schema(value_type = u64)]
-    pub size_bytes: Size,
-    pub created_at: Timestamp,
-}
-
-impl From<model::Template> for Template {
-    fn from(template: model::Template) -> Self {
-        Self { name: template.name, size_bytes: template.size, created_at: template.created_at }
     }
 }

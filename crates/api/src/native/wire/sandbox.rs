@@ -11,13 +11,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Download, RecoveredSave, Seconds};
+use super::{Download, Mount, NewMount, RecoveredSave, Seconds};
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewSandbox {
     /// A template, a snapshot, or `SANDBOX@POINT` with a save or a time; `base` if absent.
     pub template: Option<String>,
+    /// Runs dockerd in it, and makes the template `docker` in place of `base`. Such a sandbox cannot hibernate.
+    pub docker: bool,
+    /// Besides those that a snapshot has.
+    pub mounts: Vec<NewMount>,
     /// Unique in the team, and usable wherever the id is.
     pub name: Option<String>,
     pub cpus: Option<u32>,
@@ -134,11 +138,13 @@ pub struct Sandbox {
     pub state: String,
     /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
     /// `idle`, `frozen_long`, `memory_pressure`, `restore_failed`, `lifetime_ended`, `max_age`, `parent_ended`,
-    /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died`, `host_lost`, `superseded`, `asleep_long` or
-    /// `reverted`.
+    /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died`, `host_lost`, `superseded`, `asleep_long`,
+    /// `cannot_hibernate`, or `reverted`.
     #[schema(value_type = String)]
     pub reason: Reason,
     pub template: String,
+    pub docker: bool,
+    pub mounts: Vec<Mount>,
     pub team: String,
     pub node: String,
     pub generation: u32,
@@ -218,6 +224,8 @@ impl Sandbox {
             state: record.state.kind().as_str().into(),
             reason: record.reason,
             template: record.template_name.clone(),
+            docker: record.docker,
+            mounts: record.mounts.iter().cloned().map(Into::into).collect(),
             team: record.team.to_string(),
             node: record.node.to_string(),
             generation: record.generation,
@@ -332,7 +340,7 @@ pub struct Event {
     pub at: Timestamp,
     /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `archived`,
     /// `downloaded`, `recovered`, `superseded`, `saves_behind`, `saves_caught_up`, `out_of_memory`, `resized`,
-    /// `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
+    /// `mount_failed`, `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
     #[schema(value_type = String)]
     pub kind: EventKind,
     #[schema(value_type = String)]

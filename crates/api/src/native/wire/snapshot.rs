@@ -13,7 +13,7 @@ use super::{Problem, Sandbox, Seconds, Worker};
 pub struct NewSnapshot {
     /// Unique in the team, and usable wherever a template's name is.
     pub name: Option<String>,
-    /// Whether to keep the processes too. True by default.
+    /// Whether to keep the processes too. True by default, except with Docker.
     pub memory: Option<bool>,
     pub expires_after_seconds: Option<Seconds>,
 }
@@ -61,7 +61,7 @@ pub struct SnapshotPage {
 pub struct Fork {
     /// From 1, the default, to 100.
     pub count: Option<u32>,
-    /// Whether the processes are copied too. True by default, except for a worker that inherits no secrets.
+    /// Whether the processes are copied too. True by default, except with Docker and for a worker that inherits no secrets.
     pub memory: Option<bool>,
     /// By default, what the source was first given.
     pub timeout_seconds: Option<Seconds>,

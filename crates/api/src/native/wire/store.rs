@@ -67,7 +67,7 @@ pub struct StoreStatus {
     /// another server has taken it over. Only an owner saves.
     pub standing: String,
     pub generation: Option<u32>,
-    /// How many sandboxes, snapshots and teams have changes that are not in the store.
+    /// How many sandboxes, snapshots, volumes and teams have changes that are not in the store.
     pub unsaved: usize,
     pub greatest_lag_seconds: Seconds,
     /// What is wrong, if anything.
@@ -123,6 +123,7 @@ pub struct Recovered {
     pub sandboxes: Vec<RecoveredSandbox>,
     pub snapshots: usize,
     pub templates: usize,
+    pub volumes: usize,
     /// Without it, sandboxes have new tokens and no variables.
     pub has_master_key: bool,
     /// What could not be recovered, or not from its newest save.
@@ -138,7 +139,8 @@ pub struct RecoveredSandbox {
 
 impl From<hibernal_engine::Recovered> for Recovered {
     fn from(report: hibernal_engine::Recovered) -> Self {
-        let hibernal_engine::Recovered { sandboxes, snapshots, templates, has_master_key, problems } = report;
+        let hibernal_engine::Recovered { sandboxes, snapshots, templates, volumes, has_master_key, problems } =
+            report;
         let sandbox = |hibernal_engine::RecoveredSandbox { id, name, save }| RecoveredSandbox {
             id: id.to_string(),
             name,
@@ -148,6 +150,7 @@ impl From<hibernal_engine::Recovered> for Recovered {
             sandboxes: sandboxes.into_iter().map(sandbox).collect(),
             snapshots,
             templates,
+            volumes,
             has_master_key,
             problems,
         }
@@ -170,7 +173,7 @@ pub struct Verified {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Damaged {
-    /// `sandbox`, `snapshot`, `team` for templates and keys, or `operations` for a sandbox's log of those.
+    /// `sandbox`, `snapshot`, `volume`, `team` for templates and keys, or `operations` for a sandbox's log of those.
     pub kind: String,
     pub id: String,
     /// Newest first.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,16 @@ pub(super) fn remove(directory: &Path) -> Result<()> {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
         _ => Ok(true),
     })
+}
+
+/// Each comes before those below it.
+pub(super) fn with_descendants(directory: &Path) -> Vec<PathBuf> {
+    let found = walkdir::WalkDir::new(directory).into_iter().filter_entry(|entry| entry.file_type().is_dir());
+    found.flatten().map(walkdir::DirEntry::into_path).collect()
+}
+
+pub(super) fn remove_all(directory: &Path) -> Result<()> {
+    with_descendants(directory).iter().rev().try_for_each(|directory| remove(directory))
 }
 
 pub(super) fn wait_until(what: impl Display, mut done: impl FnMut() -> Result<bool>) -> Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rustix::process::{Pid, Signal};
 
-use super::control::{read, wait_until, write};
+use super::control::{read, wait_until, with_descendants, write};
 use super::{Cgroup, GUEST, WORK};
 
 impl Cgroup {
@@ -68,9 +68,16 @@ impl Cgroup {
 
     /// Kills before it thaws, so that a frozen workload never runs again.
     pub(in crate::container) fn kill(&self) -> Result<()> {
-        for pid in [GUEST, WORK, ""].into_iter().flat_map(|part| self.processes(part)) {
+        for pid in [self.processes(GUEST), self.workload(), self.processes("")].concat() {
             // It fails only for a process that has ended.
             let _ = rustix::process::kill_process(pid, Signal::KILL);
+        }
+        // Those that Docker has made may be frozen by themselves.
+        for own in with_descendants(&self.freezer().join(WORK)).iter().skip(1) {
+            let listed = read(own.join("cgroup.procs")).unwrap_or_default();
+            let pids = listed.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+            pids.for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+            drop(write(own.join(self.pick("freezer.state", "cgroup.freeze")), self.pick("THAWED", "0")));
         }
         let exists = |part: &&str| self.file(part, "freezer.state", "cgroup.freeze").exists();
         ["", WORK].into_iter().filter(exists).try_for_each(|part| self.switch(part, false))

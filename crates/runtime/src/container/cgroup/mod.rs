@@ -4,6 +4,7 @@
 //! hibernal-<owner>/<name>/     the root of the sandbox's cgroup namespace; its share of the CPUs
 //!                   guest/     PID 1, with memory and pids that the workload cannot take
 //!                   work/      every other process: the sandbox's limits, and what a pause freezes
+//!                   work/main/ with Docker, where commands start; the sandbox makes its own cgroups beside it
 //! ```
 
 mod control;
@@ -22,7 +23,7 @@ use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use self::control::{field, read, remove, write};
+use self::control::{field, read, remove_all, with_descendants, write};
 pub(super) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
 use super::user_namespace::ROOT_ID;
@@ -30,6 +31,9 @@ use crate::{Limits, Usage};
 
 const GUEST: &str = "guest";
 const WORK: &str = "work";
+const MAIN: &str = "work/main";
+/// The most that Docker can have on v2.
+const MOST_DELEGATED: u32 = 1024;
 /// Above what the guest's bounded buffers add up to.
 const GUEST_MEMORY: u64 = 512 << 20;
 /// What is left for the guest when the workload is at its limit.
@@ -119,6 +123,29 @@ impl Cgroup {
         write(self.file(GUEST, "pids.max", "pids.max"), GUEST_PIDS)
     }
 
+    /// Lets the sandbox's root make cgroups below `work`. The limits stay in files that are the host's.
+    pub(super) fn delegate(&self) -> Result<()> {
+        for top in self.directories() {
+            fs::create_dir(top.join(MAIN))?;
+            let own = [top.join(WORK), top.join(MAIN).join("cgroup.procs")];
+            own.iter().try_for_each(|path| std::os::unix::fs::chown(path, Some(ROOT_ID), Some(ROOT_ID)))?;
+            if self.hierarchies.v2 {
+                enable_controllers(&top.join(WORK))?;
+                write(top.join(WORK).join("cgroup.max.descendants"), MOST_DELEGATED)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves this process into `work`, for a program that is no sandbox.
+    pub(super) fn join(&self) -> Result<()> {
+        self.directories().try_for_each(|top| write(top.join(WORK).join("cgroup.procs"), 0))
+    }
+
+    pub(super) fn limit_memory(&self, bytes: u64) -> Result<()> {
+        write(self.file(WORK, "memory.limit_in_bytes", "memory.max"), bytes)
+    }
+
     /// Moves this process, which has one thread, into `work` and a cgroup namespace like a sandbox's.
     pub(super) fn enter_for_restore(&self) -> Result<()> {
         let door = self.pick("tasks", "cgroup.procs");
@@ -149,12 +176,11 @@ impl Cgroup {
     }
 
     pub(super) fn set_limits(&self, limits: Limits, cpus: &[u32]) -> Result<()> {
-        let memory = self.file(WORK, "memory.limit_in_bytes", "memory.max");
         let swap = self.file(WORK, "memory.memsw.limit_in_bytes", "memory.swap.max");
         let swap = swap.exists().then_some(swap);
         // v1 limits memory and swap together, and refuses any order of writes that puts that below memory.
         swap.iter().try_for_each(|file| write(file, self.pick("-1", "0")))?;
-        write(memory, limits.memory_bytes)?;
+        self.limit_memory(limits.memory_bytes)?;
         swap.iter().try_for_each(|file| write(file, self.pick(limits.memory_bytes, 0)))?;
         // Older runtimes size their heaps from the top directory alone.
         write(self.file("", "memory.limit_in_bytes", "memory.max"), limits.memory_bytes + GUEST_MARGIN)?;
@@ -162,17 +188,29 @@ impl Cgroup {
         write(self.file(WORK, "pids.max", "pids.max"), limits.pids)?;
         let weight = self.pick(limits.cpus.min(256) * 1024, limits.cpus.min(256) * 39);
         write(self.file("", "cpu.shares", "cpu.weight"), weight)?;
-        let cpus: Vec<_> = cpus.iter().map(u32::to_string).collect();
-        write(self.file(WORK, "cpuset.cpus", "cpuset.cpus"), cpus.join(","))
+        self.set_cpus(&cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+    }
+
+    fn set_cpus(&self, list: &str) -> Result<()> {
+        let own = self.file(WORK, "cpuset.cpus", "cpuset.cpus");
+        let below = if self.hierarchies.v2 { Vec::new() } else { with_descendants(&own.with_file_name("")) };
+        // On v1 no set may ever exceed its parent's, so all are widened from the top, and narrowed from the bottom.
+        if below.len() > 1 {
+            let both = format!("{},{list}", read(&own)?.trim());
+            below.iter().try_for_each(|directory| write(directory.join("cpuset.cpus"), &both))?;
+            below.iter().rev().try_for_each(|directory| write(directory.join("cpuset.cpus"), list))?;
+        }
+        write(own, list)
     }
 
     /// The file that counts out-of-memory kills, and then the way into `work`.
     pub(super) fn descriptors_for_guest(&self) -> io::Result<Vec<File>> {
+        let part = if self.freezer().join(MAIN).exists() { MAIN } else { WORK };
         let doors = self.directories().map(|directory| match self.hierarchies.v2 {
-            true => File::open(directory.join(WORK)),
-            false => File::options().write(true).open(directory.join(WORK).join("tasks")),
+            true => File::open(directory.join(part)),
+            false => File::options().write(true).open(directory.join(part).join("tasks")),
         });
-        [File::open(self.file(WORK, "memory.oom_control", "memory.events"))]
+        [File::open(self.file(self.counting_part(), "memory.oom_control", "memory.events"))]
             .into_iter()
             .chain(doors)
             .collect()
@@ -186,17 +224,22 @@ impl Cgroup {
             false => Duration::from_nanos(cpu.trim().parse()?),
         };
         // Shared memory is counted as cache, but with no swap it cannot be reclaimed.
-        let shared = field(&memory, "shmem")?;
+        let shared = field(&memory, self.pick("total_shmem", "shmem"))?;
         Ok(Usage {
             cpu_time,
-            memory_bytes: field(&memory, self.pick("rss", "anon"))? + shared,
-            cache_bytes: field(&memory, self.pick("cache", "file"))?.saturating_sub(shared),
+            memory_bytes: field(&memory, self.pick("total_rss", "anon"))? + shared,
+            cache_bytes: field(&memory, self.pick("total_cache", "file"))?.saturating_sub(shared),
             network_bytes: 0,
         })
     }
 
     pub(super) fn oom_kills(&self) -> Result<u64> {
-        field(&read(self.file(WORK, "memory.oom_control", "memory.events"))?, "oom_kill")
+        field(&read(self.file(self.counting_part(), "memory.oom_control", "memory.events"))?, "oom_kill")
+    }
+
+    /// v1 counts a kill only in the cgroup of its victim.
+    fn counting_part(&self) -> &'static str {
+        if !self.hierarchies.v2 && self.freezer().join(MAIN).exists() { MAIN } else { WORK }
     }
 
     fn processes(&self, part: &str) -> Vec<Pid> {
@@ -204,8 +247,9 @@ impl Cgroup {
         list.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
     }
 
+    /// Without those in cgroups that the sandbox has made.
     pub(super) fn workload(&self) -> Vec<Pid> {
-        self.processes(WORK)
+        [self.processes(WORK), self.processes(MAIN)].concat()
     }
 
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.
@@ -221,9 +265,7 @@ impl Cgroup {
     pub(super) fn destroy(&self) -> Result<()> {
         self.kill()?;
         for directory in self.directories() {
-            [directory.join(WORK), directory.join(GUEST), directory]
-                .iter()
-                .try_for_each(|part| remove(part))?;
+            remove_all(&directory)?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 use self::rpc::{Connection, Options};
 use super::cgroup::Cgroup;
 use super::{helper, mounts, user_namespace};
-use crate::Layers;
+use crate::{Layers, Mount};
 
 static PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-criu-plugin"));
 const MANIFEST: &str = "hibernal.json";
@@ -54,7 +54,7 @@ pub(super) struct Run {
     _directories: [File; 2],
 }
 
-fn kernel() -> String {
+pub(super) fn kernel() -> String {
     rustix::system::uname().release().to_string_lossy().into()
 }
 
@@ -93,7 +93,13 @@ impl Criu {
     }
 
     /// All of the sandbox's processes, the guest too, must be frozen. They still are afterwards.
-    pub(super) async fn dump(&self, guest: Pid, cgroup: &Cgroup, image: &Path) -> Result<()> {
+    pub(super) async fn dump(
+        &self,
+        guest: Pid,
+        cgroup: &Cgroup,
+        image: &Path,
+        attached: &[PathBuf],
+    ) -> Result<()> {
         let (manifest, proc) = (image.join(MANIFEST), PathBuf::from(format!("/proc/{}", guest.as_raw_pid())));
         let watch_search_paths = spawn_blocking(move || {
             let guest = guest_of(&proc)?;
@@ -107,7 +113,9 @@ impl Criu {
             freeze_cgroup: Some(cgroup.freezer().to_string_lossy().into()),
             watch_search_paths: watch_search_paths.await??,
             external: borrowed(cgroup, Path::new(""))
-                .map(|(at, _)| format!("mnt[{0}]:{0}", at.display()))
+                .map(|(at, _)| at)
+                .chain(attached.iter().cloned())
+                .map(|at| format!("mnt[{0}]:{0}", at.display()))
                 .collect(),
             largest_deleted_file: u32::MAX,
             // A deleted file of the template looks linked elsewhere, and is kept only once linking has been tried.
@@ -145,7 +153,13 @@ impl Criu {
     }
 
     /// Returns at the first step of the restore.
-    pub(super) async fn restore(&self, layers: Layers, cgroup: &Cgroup, image: &crate::Image) -> Result<Run> {
+    pub(super) async fn restore(
+        &self,
+        layers: Layers,
+        cgroup: &Cgroup,
+        image: &crate::Image,
+        attached: &[Mount],
+    ) -> Result<Run> {
         let (this, directory) = (self.clone(), image.directory.clone());
         let guest = spawn_blocking(move || this.guest_for(&directory)).await??;
         let (mount_points, sources): (Vec<_>, Vec<_>) = borrowed(cgroup, &guest).unzip();
@@ -155,10 +169,15 @@ impl Criu {
             root: Some(stage::ROOT.into()),
             notify: true,
             leave_stopped: image.frozen,
-            external: mount_points.iter().enumerate().map(external).collect(),
+            external: mount_points
+                .iter()
+                .chain(attached.iter().map(|mount| &mount.target))
+                .enumerate()
+                .map(external)
+                .collect(),
             ..Options::default()
         };
-        let restore = stage::Restore { layers, cgroup: cgroup.clone(), sources };
+        let restore = stage::Restore { layers, cgroup: cgroup.clone(), sources, attached: attached.into() };
         self.start(rpc::RESTORE, options, cgroup, &image.directory, Some(restore)).await
     }
 

@@ -11,9 +11,9 @@ use rustix::mount::MountAttrFlags;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::Layers;
 use crate::container::cgroup::Cgroup;
 use crate::container::mounts::{self, attach, bind};
+use crate::{Layers, Mode, Mount};
 
 /// A sandbox's root can reach this, as it cannot reach the data directory.
 const STAGE: &str = "/run/stage";
@@ -33,8 +33,9 @@ pub(in crate::container) struct Job {
 pub(super) struct Restore {
     pub(super) layers: Layers,
     pub(super) cgroup: Cgroup,
-    /// Each is staged at [`source`] of its index.
+    /// Each of these and the next is staged at [`source`] of its index among them all.
     pub(super) sources: Vec<PathBuf>,
+    pub(super) attached: Vec<Mount>,
 }
 
 pub(super) fn source(index: usize) -> String {
@@ -53,9 +54,12 @@ pub(in crate::container) fn run(job: Job) -> Result<Infallible> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let mut staged = Vec::new();
     if let Some(restore) = &job.restore {
-        staged.push((ROOT.into(), true, mounts::overlay(&restore.layers)?));
+        staged.push((ROOT.into(), true, mounts::overlay(&restore.layers, Mode::Plain)?));
         for (index, path) in restore.sources.iter().enumerate() {
             staged.push((source(index), path.is_dir(), bind(path)?));
+        }
+        for (mount, index) in restore.attached.iter().zip(restore.sources.len()..) {
+            staged.push((source(index), true, crate::container::attach::open(mount)?));
         }
         // The restored processes inherit CRIU's cgroups and cgroup namespace, and their memory is charged there.
         restore.cgroup.enter_for_restore().context("cannot join the cgroups")?;

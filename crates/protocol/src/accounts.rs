@@ -1,31 +1,36 @@
 //! The sandbox's accounts, read straight from its files, since a static program has no name service.
 
+use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use hibernal_protocol::{Failure, FailureKind, Reply};
+use crate::{Failure, FailureKind, Reply};
 
 const MAX_DATABASE: u64 = 16 << 20;
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct User {
-    pub(crate) name: String,
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
-    pub(crate) home: PathBuf,
+pub struct User {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub home: PathBuf,
 }
 
-pub(crate) struct Accounts {
+#[derive(Debug)]
+pub struct Accounts {
     passwd: String,
     group: String,
 }
 
 impl Accounts {
     /// Missing or unreadable files count as empty, so that root can still get in and repair them.
-    pub(crate) fn load() -> Self {
+    pub fn load() -> Self {
         let read = |path: &str| {
             let mut bytes = Vec::with_capacity(4096);
-            if let Ok((file, _)) = crate::files::open_regular(path.as_ref()) {
+            // A pipe or a device could block, or never end.
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+            if let Some(file) = file.ok().filter(|file| file.metadata().is_ok_and(|found| found.is_file())) {
                 drop(file.take(MAX_DATABASE).read_to_end(&mut bytes));
             }
             String::from_utf8_lossy(&bytes).into_owned()
@@ -33,8 +38,19 @@ impl Accounts {
         Self { passwd: read("/etc/passwd"), group: read("/etc/group") }
     }
 
-    /// Finds a user by name or number. The default is `user` where that exists, and otherwise root.
-    pub(crate) fn user(&self, wanted: Option<&str>) -> Reply<User> {
+    /// Finds `USER[:GROUP]`, each a name or a number. The default is `user` where that exists, and otherwise root.
+    pub fn user(&self, wanted: Option<&str>) -> Reply<User> {
+        let Some((user, group)) = wanted.and_then(|wanted| wanted.split_once(':')) else {
+            return self.account(wanted);
+        };
+        let named = records(&self.group).find(|fields| fields[0] == group);
+        let gid = named.as_ref().and_then(|fields| fields.get(2)).unwrap_or(&group).parse();
+        let unknown =
+            |_| Failure::new(FailureKind::UnknownUser, format!("the sandbox has no group {group:?}"));
+        Ok(User { gid: gid.map_err(unknown)?, ..self.account(Some(user))? })
+    }
+
+    fn account(&self, wanted: Option<&str>) -> Reply<User> {
         let root = || User { name: "root".into(), uid: 0, gid: 0, home: "/".into() };
         let find = |wanted: &str| {
             let mut users = records(&self.passwd).filter_map(|fields| {
@@ -52,13 +68,16 @@ impl Accounts {
         match wanted {
             None => Ok(find("user").or_else(|| find("root")).unwrap_or_else(root)),
             Some(name @ ("root" | "0")) => Ok(find(name).unwrap_or_else(root)),
-            Some(name) => find(name).ok_or_else(|| {
-                Failure::new(FailureKind::UnknownUser, format!("the sandbox has no user {name:?}"))
-            }),
+            // Images often name a number that has no account.
+            Some(name) => find(name)
+                .or_else(|| Some(User { name: name.into(), uid: name.parse().ok()?, ..root() }))
+                .ok_or_else(|| {
+                    Failure::new(FailureKind::UnknownUser, format!("the sandbox has no user {name:?}"))
+                }),
         }
     }
 
-    pub(crate) fn groups_of(&self, user: &User) -> Vec<u32> {
+    pub fn groups_of(&self, user: &User) -> Vec<u32> {
         let extra = records(&self.group).filter_map(|fields| {
             let [_, _, gid, members, ..] = fields[..] else { return None };
             members.split(',').any(|member| member == user.name).then(|| gid.parse().ok())?
@@ -66,18 +85,18 @@ impl Accounts {
         [user.gid].into_iter().chain(extra).collect()
     }
 
-    pub(crate) fn user_name(&self, uid: u32) -> String {
+    pub fn user_name(&self, uid: u32) -> String {
         name_of(&self.passwd, uid)
     }
 
-    pub(crate) fn group_name(&self, gid: u32) -> String {
+    pub fn group_name(&self, gid: u32) -> String {
         name_of(&self.group, gid)
     }
 }
 
 impl User {
     /// Relative paths and `~/` start at the user's home.
-    pub(crate) fn resolve(&self, path: &str) -> Reply<PathBuf> {
+    pub fn resolve(&self, path: &str) -> Reply<PathBuf> {
         let relative = match path.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => rest.trim_start_matches('/'),
             Some(_) => {
@@ -115,6 +134,16 @@ mod tests {
         assert_eq!(user, User { name: "user".into(), uid: 1000, gid: 1001, home: "/home/user".into() });
         assert_eq!(accounts.groups_of(&user), [1001, 27]);
         assert_eq!(accounts.user(Some("1000")).unwrap(), user);
+    }
+
+    #[test]
+    fn users_are_named_as_images_name_them() {
+        let accounts = accounts("user:x:1000:1001::/home/user:/bin/sh\n");
+        let ids = |wanted| accounts.user(Some(wanted)).map(|user| (user.uid, user.gid)).ok();
+        assert_eq!(ids("user:sudo"), Some((1000, 27)));
+        assert_eq!(ids("65532:65532"), Some((65532, 65532)));
+        assert_eq!(ids("65532"), Some((65532, 0)));
+        assert_eq!(ids("user:staff"), None);
     }
 
     #[test]

@@ -5,33 +5,45 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use percent_encoding::percent_decode;
 use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use tar::Entry;
 
-use super::user_namespace::ID_COUNT;
+use crate::container::ID_COUNT;
 
 /// What directories get only when all members are in: a mode that keeps their owner from writing, and an ACL that
 /// the members would inherit.
 #[derive(Default)]
 pub(super) struct Members {
-    modes: Vec<(PathBuf, u32)>,
-    default_acls: Vec<(PathBuf, Xattr)>,
+    /// Set if the archive is read without its owners.
+    pub(super) disowns: bool,
+    pub(super) modes: Vec<(PathBuf, u32)>,
+    pub(super) default_acls: Vec<(PathBuf, Xattr)>,
 }
 
 type Xattr = (Vec<u8>, Vec<u8>);
 
+/// How the names of the attributes that are kept begin.
+pub(super) const PORTABLE: [&[u8]; 3] = [b"user.", b"security.capability", b"system.posix_acl_"];
+
 impl Members {
-    /// `path` is the member's, below `directory`.
-    pub(super) fn unpack(
-        &mut self,
-        entry: &mut Entry<impl Read>,
-        directory: &Path,
-        path: &Path,
-    ) -> Result<()> {
+    /// Where the member goes, if its archive is unpacked in `directory`.
+    pub(super) fn path(entry: &Entry<impl Read>, directory: &Path) -> Result<PathBuf> {
+        Ok(directory
+            .join(entry.path()?.components().filter(|part| *part != Component::RootDir).collect::<PathBuf>())
+            .components()
+            .collect())
+    }
+
+    pub(super) fn unpack(&mut self, entry: &mut Entry<impl Read>, directory: &Path) -> Result<()> {
+        let path = Self::path(entry, directory)?;
+        self.place(entry, directory, &path).with_context(|| format!("cannot unpack {path:?}"))
+    }
+
+    fn place(&mut self, entry: &mut Entry<impl Read>, directory: &Path, path: &Path) -> Result<()> {
         let header = entry.header().clone();
         let (kind, mode, uid, gid) = (header.entry_type(), header.mode(), header.uid(), header.gid());
         // A sandbox gets its devices at boot, and could not use these.
@@ -42,12 +54,17 @@ impl Members {
             path.components().all(|part| part != Component::ParentDir),
             "its name leads out of the archive"
         );
-        let (mode, uid, gid, keeps_owners) = (mode?, uid?, gid?, directory == Path::new("/"));
+        let (mode, uid, gid, keeps_owners) = (mode?, uid?, gid?, !self.disowns);
         let highest = uid.max(gid);
         ensure!(
             highest < ID_COUNT.into() || !keeps_owners,
             "its owner {highest} is above the highest id, {}",
             ID_COUNT - 1
+        );
+        let target = entry.link_name()?.filter(|_| kind.is_hard_link()).unwrap_or_default();
+        ensure!(
+            target.components().all(|part| part != Component::ParentDir),
+            "it is a link that leads out of the archive"
         );
         let xattrs = xattrs(entry)?;
         match path.components().as_path().symlink_metadata() {
@@ -92,7 +109,6 @@ fn set_mode(path: &Path, mode: u32) -> Result<()> {
 
 /// Those that are worth keeping. The others belong to the machine that made the archive, as security labels do.
 fn xattrs(entry: &mut Entry<impl Read>) -> Result<Vec<Xattr>> {
-    const PORTABLE: [&[u8]; 3] = [b"user.", b"security.capability", b"system.posix_acl_"];
     let mut found = Vec::new();
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
         let (key, value) = (record.key_bytes(), record.value_bytes());

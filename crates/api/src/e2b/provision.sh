@@ -1,0 +1,27 @@
+set -e
+has() { command -v "$1" >/dev/null; }
+
+if ! grep -q '^user:' /etc/passwd; then
+    shell=$(command -v bash || echo /bin/sh)
+    if has useradd; then useradd --create-home --shell "$shell" user; else adduser -D -s "$shell" user; fi
+fi
+
+# The SDKs' ready commands use the last three.
+wanted=
+for pair in sudo:sudo curl:curl ss:iproute2 pgrep:procps; do
+    has "${pair%:*}" || wanted="$wanted ${pair#*:}"
+done
+install_wanted() {
+    if has apt-get; then
+        apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
+    else
+        has apk && apk add --quiet "$@"
+    fi
+}
+# shellcheck disable=SC2086
+[ -z "$wanted" ] || install_wanted ca-certificates $wanted || echo "going on without$wanted, which cannot be installed"
+
+mkdir -p /etc/sudoers.d /code /usr/local
+echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+chmod 440 /etc/sudoers.d/user
+find /code /usr/local -type d -exec chmod 777 {} +

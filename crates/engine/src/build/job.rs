@@ -1,0 +1,258 @@
+//! Following a recipe: its stages, and the template that comes of the last.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hibernal_disk::Kind;
+use hibernal_image::{Base, Dialect, Recipe, Start, Web, Word, architecture};
+use hibernal_protocol::{DEFAULT_PATH, Env};
+use serde_json::{Value, json};
+
+use super::Running;
+use super::log::Log;
+use crate::cache::Key;
+use crate::model::{DEFAULT_TAG, Defaults, Profile, Service, Size, SubvolumeId, Template};
+use crate::sandbox::revision_of;
+use crate::{Caller, Engine, Error, ErrorKind, Result, admission, templates};
+
+const START_SERVICE: &str = "start";
+const READY_WITHIN: Duration = Duration::from_mins(10);
+/// What a start command without a ready command is given to fail in.
+const UNWATCHED_START: &str = "sleep 1";
+/// The names of the steps before the first and after the last, as E2B's SDKs know them.
+const BASE_STEP: &str = "base";
+const FINAL_STEP: &str = "finalize";
+
+pub(super) struct Job<'a> {
+    pub(super) engine: &'a Arc<Engine>,
+    pub(super) caller: &'a Caller,
+    pub(super) running: &'a Running,
+    pub(super) log: &'a Log,
+    pub(super) recipe: &'a Recipe,
+    /// The values of the arguments that come before the first stage.
+    pub(super) globals: Env,
+    web: OnceLock<Web>,
+    built: parking_lot::Mutex<HashMap<usize, State>>,
+}
+
+/// How a stage stands.
+#[derive(Clone)]
+pub(super) struct State {
+    /// The index of the stage.
+    pub(super) stage: usize,
+    /// A template, or a tree in the cache. The same id is always the same files.
+    pub(super) tree: SubvolumeId,
+    pub(super) defaults: Defaults,
+    pub(super) arguments: Env,
+    pub(super) build_env: Env,
+    pub(super) shell: Vec<String>,
+    pub(super) skips_cache: bool,
+}
+
+impl State {
+    /// Those that a command gets.
+    pub(super) fn variables(&self) -> Env {
+        [&self.arguments, &self.defaults.profile.env, &self.build_env]
+            .into_iter()
+            .flat_map(Env::clone)
+            .collect()
+    }
+
+    pub(super) fn expand(&self, word: &Word) -> Result<String> {
+        let mut variables = self.variables();
+        variables.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
+        word.expand(&variables).map_err(Error::unfit)
+    }
+
+    pub(super) fn through_shell(&self, script: &str) -> Vec<String> {
+        self.shell.iter().cloned().chain([script.into()]).collect()
+    }
+}
+
+/// The caller holds `template_use`.
+pub(super) async fn run(
+    engine: &Arc<Engine>,
+    caller: &Caller,
+    running: &Running,
+    recipe: Recipe,
+) -> Result<()> {
+    let (log, globals) = (&running.log, globals(&recipe)?);
+    let job = Job {
+        engine,
+        caller,
+        running,
+        log,
+        recipe: &recipe,
+        globals,
+        web: OnceLock::new(),
+        built: Default::default(),
+    };
+    let last =
+        recipe.stages.len().checked_sub(1).ok_or_else(|| Error::invalid("there is nothing to build on"))?;
+    let state = job.stage(last).await?;
+    let (build, template) = (&running.build, job.finalize(state).await?);
+    job.unless_cancelled(async { Ok(()) }).await?;
+    engine.put_tags(&template, &build.name, &build.tags, &build.id).await.map(drop)
+}
+
+fn globals(recipe: &Recipe) -> Result<Env> {
+    let platform = [
+        ("PLATFORM", format!("linux/{}", architecture())),
+        ("OS", "linux".into()),
+        ("ARCH", architecture().into()),
+    ];
+    let named = |(name, value): (&str, String)| {
+        ["TARGET", "BUILD"].map(|side| (format!("{side}{name}"), value.clone()))
+    };
+    let mut globals: Env = platform.into_iter().flat_map(named).collect();
+    for (name, default) in &recipe.arguments {
+        let default = default.as_ref().map(|word| word.expand(&globals)).transpose().map_err(Error::unfit)?;
+        globals.extend(recipe.given.get(name).cloned().or(default).map(|value| (name.clone(), value)));
+    }
+    Ok(globals)
+}
+
+impl Job<'_> {
+    pub(super) fn key(&self, parts: Value) -> Key {
+        Key::new(&self.caller.team, parts)
+    }
+
+    /// Made only when it is needed, since it loads the system's certificates.
+    pub(super) fn web(&self) -> Result<&Web> {
+        match self.web.get() {
+            Some(web) => Ok(web),
+            None => {
+                Ok(Web::new(&self.engine.settings.private_hosts).map(|web| self.web.get_or_init(|| web))?)
+            }
+        }
+    }
+
+    /// Only for work that leaves nothing behind when it is dropped.
+    pub(super) async fn unless_cancelled<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.running.unless_cancelled(self.engine, work).await
+    }
+
+    /// It is boxed since a stage may need another.
+    fn stage(&self, index: usize) -> BoxFuture<'_, Result<State>> {
+        async move {
+            if let Some(state) = self.built.lock().get(&index) {
+                return Ok(state.clone());
+            }
+            let stage = &self.recipe.stages[index];
+            let name = match &stage.base {
+                Base::Any(word) => word.expand(&self.globals).map_err(Error::unfit)?,
+                Base::Template(name) | Base::Image(name) => name.clone(),
+            };
+            self.log.begin(BASE_STEP, &format!("FROM {name}"));
+            let base = match &stage.base {
+                Base::Any(_) => self.find(&name, index).await?,
+                Base::Template(_) => self.of_template(self.template(&name).await?).await?,
+                Base::Image(_) => self.of_image(&name).await?,
+            };
+            let mut state = State { stage: index, arguments: self.recipe.ambient.clone(), ..base };
+            for step in &stage.steps {
+                self.log.begin(&step.name, &step.text);
+                self.unless_cancelled(async { Ok(()) }).await?;
+                state.skips_cache |= step.force;
+                self.take(step, &mut state).await?;
+            }
+            self.built.lock().insert(index, state.clone());
+            Ok(state)
+        }
+        .boxed()
+    }
+
+    /// A stage before `limit`, nothing at all, a template, or else an image.
+    pub(super) async fn find(&self, name: &str, limit: usize) -> Result<State> {
+        let is_named = |index: &usize| {
+            self.recipe.stages[*index].name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
+                || name == index.to_string()
+        };
+        if let Some(index) = (0..limit).rfind(is_named) {
+            return self.stage(index).await;
+        }
+        if name == "scratch" {
+            let profile = Profile { user: Some("root".into()), ..Profile::default() };
+            return Ok(
+                self.begin(self.prepared(None, &profile).await?, Defaults { profile, ..Defaults::default() })
+            );
+        }
+        // Otherwise each build of "node" from "node" would pile on the one before.
+        let (build, (base, tag)) = (&self.running.build, templates::split(name));
+        let is_own = build.name == base && build.tags.iter().any(|own| own == tag.unwrap_or(DEFAULT_TAG));
+        match self.template(name).await {
+            Ok(template) if !is_own || crate::is_built_in(name) => self.of_template(template).await,
+            Err(error) if error.kind != ErrorKind::NotFound => Err(error),
+            _ => self.of_image(name).await,
+        }
+    }
+
+    async fn template(&self, name: &str) -> Result<Template> {
+        match self.engine.template(self.caller, name).await {
+            Err(error) if error.kind == ErrorKind::NotFound && crate::is_built_in(name) => {
+                self.log.say(format!("{name} has to be built first, which takes a few minutes"));
+                self.unless_cancelled(self.engine.await_built_in(self.caller, name, Some(self.running))).await
+            }
+            found => found,
+        }
+    }
+
+    async fn of_template(&self, template: Template) -> Result<State> {
+        self.engine.fetch_seed(&self.engine.seed_of_template(template.clone())).await?;
+        Ok(self.begin(template.id, template.defaults))
+    }
+
+    async fn of_image(&self, reference: &str) -> Result<State> {
+        let (tree, profile) = self.pull(reference).await?;
+        Ok(self.begin(tree, Defaults { profile, ..Defaults::default() }))
+    }
+
+    fn begin(&self, tree: SubvolumeId, defaults: Defaults) -> State {
+        let shell = match self.recipe.dialect {
+            Dialect::Docker => ["/bin/sh", "-c"].map(String::from).into(),
+            Dialect::E2b => ["/bin/bash", "-l", "-c"].map(String::from).into(),
+        };
+        let (arguments, build_env) = Default::default();
+        State { stage: 0, tree, defaults, arguments, build_env, shell, skips_cache: self.recipe.no_cache }
+    }
+
+    async fn finalize(&self, mut state: State) -> Result<Template> {
+        let (engine, build) = (self.engine, &self.running.build);
+        self.log.begin(FINAL_STEP, &format!("template {}", build.name));
+        if let Some(Start { command, ready }) = &self.recipe.start {
+            let argv = state.through_shell(command.as_deref().unwrap_or("true"));
+            let ready = Some(state.through_shell(ready.as_deref().unwrap_or(UNWATCHED_START)));
+            let (revision, env) =
+                (revision_of(json!([argv, ready, state.build_env])), state.build_env.clone());
+            admission::check_exec(&argv, &env)?;
+            state
+                .defaults
+                .services
+                .insert(START_SERVICE.into(), Service { revision, argv, cwd: None, user: None, env, ready });
+        }
+        let State { tree, defaults: mut own, .. } = state;
+        (own.cpus, own.memory, own.disk) =
+            (build.cpus.or(own.cpus), build.memory.or(own.memory), build.disk.or(own.disk));
+        own.docker |= self.recipe.docker;
+        let recipe = Some(self.key(json!(["template", tree, own])).text);
+        let mut known = engine.catalog.templates(&build.team).await?.into_iter();
+        let template = match known.find(|template| template.recipe == recipe).filter(|_| !state.skips_cache) {
+            Some(template) => template,
+            None => {
+                let copy = engine.copy(tree, Kind::Template).await?;
+                let size = Size(engine.with_pool(move |pool| pool.size_of(tree.0)).await?);
+                engine.add_template(copy, size, &build.team, &build.name, own, recipe).await?
+            }
+        };
+        if !template.defaults.services.is_empty() {
+            self.log.say("starting it, until it is ready");
+            engine
+                .warm(&template, true, READY_WITHIN, &self.running.cancelled, &|data| self.log.output(data))
+                .await?;
+        }
+        Ok(template)
+    }
+}

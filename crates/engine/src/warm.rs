@@ -1,0 +1,172 @@
+//! A template's services, started once and then dumped, so that each of its sandboxes begins with them up.
+//!
+//! The result is only a cache. Where it is missing or does not fit, a sandbox boots and waits for its services.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use hibernal_disk::Kind;
+use hibernal_protocol::{Request, Until};
+use hibernal_runtime::Mode;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::boot::{Booted, Shape, Unclaimed};
+use crate::cache::Key;
+use crate::create::Order;
+use crate::model::{MemoryImage, Resources, Service, Size, SubvolumeId, Template};
+use crate::sandbox::{READY_AFTER_BOOT, attachment, await_ready, service_spec};
+use crate::subvolumes::Scratch;
+use crate::{Engine, Error, Output, Result, admission, docker};
+
+/// Is given what the services print.
+pub(crate) type Listener<'a> = &'a (dyn Fn(&[u8]) + Sync);
+
+impl Engine {
+    /// Those of the disk, whose note has the image, and of the image itself.
+    fn warm_keys(&self, template: &Template, outbound: bool) -> [Key; 2] {
+        ["warm disk", "warm image"].map(|part| {
+            Key::new(&template.team, json!([part, template.id, outbound, self.runtime.revision()]))
+        })
+    }
+
+    /// `None` if the sandbox has to be booted. The caller holds `template_use`.
+    pub(crate) async fn start_warm(
+        self: &Arc<Self>,
+        order: &Order,
+        resources: Resources,
+    ) -> Result<Option<Unclaimed>> {
+        let shape = order.shape();
+        if order.seed.services.is_empty() || shape.mode == Mode::Docker || self.hibernation().await.is_err() {
+            return Ok(None);
+        }
+        let Some(template) = self.catalog.template_by_id(shape.template).await? else { return Ok(None) };
+        let warmed = self.warm(&template, shape.outbound, READY_AFTER_BOOT, &self.stopping, &|_| ()).await;
+        let warmed = warmed
+            .inspect_err(|error| tracing::warn!("cannot start template {} ahead: {error}", template.name));
+        let Ok((disk, Some(image))) = warmed else { return Ok(None) };
+        if admission::check_image_fits(&image, resources).is_err() {
+            return Ok(None);
+        }
+        let memory = (self.open_image(&image).await, &template.team, &[][..]);
+        let mut started =
+            self.start_on(self.copy(disk, Kind::Disk).await?, shape, resources, Some(memory)).await?;
+        // Nothing of the caller's is lost.
+        if started.loss.take().is_some() && resources.memory >= order.seed.resources.memory {
+            self.also_cache(&self.warm_keys(&template, shape.outbound)[0], disk, json!(null).to_string())
+                .await?;
+        }
+        Ok(Some(started))
+    }
+
+    /// Fails if a service does, or is not ready in time. There is no image where the services cannot be dumped.
+    pub(crate) async fn warm(
+        self: &Arc<Self>,
+        template: &Template,
+        outbound: bool,
+        patience: Duration,
+        cancelled: &CancellationToken,
+        listener: Listener<'_>,
+    ) -> Result<(SubvolumeId, Option<MemoryImage>)> {
+        let [disk_key, image_key] = self.warm_keys(template, outbound);
+        let _alone = self.cache_locks.lock(disk_key.text.clone()).await;
+        if let Some((disk, note)) = self.cached(&disk_key).await? {
+            let image: Option<MemoryImage> = serde_json::from_str(&note).unwrap_or_default();
+            if image.is_none() || self.cached(&image_key).await?.is_some() {
+                return Ok((disk, image));
+            }
+        }
+        let shape = Shape { template: template.id, outbound, mode: self.mode(template.defaults.docker) };
+        let Unclaimed { plan, booted, .. } =
+            self.prepare(shape, self.seed_of_template(template.clone()).resources).await?;
+        let started =
+            cancelled.run_until_cancelled(start_services(&booted, template, patience, listener)).await;
+        let dumped = match started
+            .unwrap_or_else(|| Err(Error::new(crate::ErrorKind::Unavailable, "it was given up")))
+        {
+            Ok(()) if shape.mode == Mode::Plain => Ok(self.dump_warm(&booted).await),
+            started => started.map(|()| Err(docker::cannot_hibernate())),
+        };
+        booted.guest.disconnect();
+        booted.instance.stop().await?;
+        let (disk, mut image) = (self.own(plan.disk), None);
+        match dumped? {
+            Ok((scratch, dumped)) => {
+                image = self.cache(&image_key, scratch, String::new()).await.map(|_| Some(dumped))?
+            }
+            Err(error) => {
+                listener(format!("each sandbox will start its services itself, since {error}\n").as_bytes())
+            }
+        }
+        Ok((self.cache(&disk_key, disk, json!(image).to_string()).await?, image))
+    }
+
+    async fn dump_warm(
+        self: &Arc<Self>,
+        Booted { instance, guest, .. }: &Booted,
+    ) -> Result<(Scratch, MemoryImage)> {
+        self.hibernation().await?;
+        instance.freeze().await?;
+        guest.disconnect();
+        let scratch = self.reserve().await?;
+        let id = scratch.id;
+        instance.dump(&self.with_pool(move |pool| pool.begin_image(id.0)).await?, &[]).await?;
+        let sealed = self.with_pool(move |pool| pool.seal_image(id.0)).await?;
+        let (size, fingerprint) = (Size(sealed.bytes), sealed.fingerprint);
+        Ok((
+            scratch,
+            MemoryImage { id, size, fingerprint, opened: false, has_operations: false, is_copy: true },
+        ))
+    }
+
+    /// The caller holds `template_use` for writing.
+    pub(crate) async fn forget_warm_starts(&self, template: &Template) -> Result<()> {
+        let mut ids = Vec::new();
+        for key in [true, false].into_iter().flat_map(|outbound| self.warm_keys(template, outbound)) {
+            ids.extend(self.cached(&key).await?.map(|(id, _)| id));
+        }
+        self.evict(ids).await
+    }
+}
+
+/// Returns once all are ready.
+async fn start_services(
+    booted: &Booted,
+    template: &Template,
+    patience: Duration,
+    listener: Listener<'_>,
+) -> Result<()> {
+    let (mut services, profile, guest) =
+        (template.defaults.services.clone(), &template.defaults.profile, &booted.guest);
+    docker::fit_services(&mut services, template.defaults.docker);
+    let mut order: Vec<(&String, &Service)> = services.iter().collect();
+    order.sort_by_key(|(name, _)| template.defaults.services.contains_key(*name));
+    for (name, service) in order {
+        let spec = service_spec(name, service, profile, profile.env.clone());
+        let mut output =
+            attachment(guest.begin(&Request::Start { spec: spec.clone(), until: Until::Exit }).await?)
+                .await?
+                .output;
+        let failure = async {
+            while let Some(next) = output.try_next().await? {
+                match next {
+                    Output::Data { data, .. } => listener(&data),
+                    Output::Exited(exit) if exit.status.shell_code() != 0 => {
+                        return Err(Error::invalid(format!(
+                            "the {name} command exited with code {}",
+                            exit.status.shell_code()
+                        )));
+                    }
+                    _ => {}
+                }
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            failed = failure => return failed,
+            ready = await_ready(guest, spec, service, patience) => ready?,
+        }
+    }
+    Ok(())
+}

@@ -28,8 +28,10 @@ def build(
 
 
 def test_dockerfile_with_stages_arguments_and_ignored_files_builds(builder: Server, tmp_path: Path) -> None:
-    sh(f"""cd {tmp_path}; mkdir -p src/deep secrets; echo a >src/a.py; echo b >src/deep/b.py; echo c >src/a.pyc
-        chmod 755 src/a.py; ln -s a.py src/link; echo key >secrets/key; echo x >'with space'; tar -czf src.tgz src
+    sh(f"""cd {tmp_path}; mkdir -p src/deep secrets; echo a >src/a.py; echo b >src/deep/b.py
+        echo c >src/a.pyc
+        chmod 755 src/a.py; ln -s a.py src/link; echo key >secrets/key; echo x >'with space'
+        tar -czf src.tgz src
         printf 'secrets\\r\\n**/*.pyc\\r\\n' >.dockerignore""")
     dockerfile = f"""
         ARG BASE=base
@@ -88,8 +90,10 @@ def test_dockerfile_with_stages_arguments_and_ignored_files_builds(builder: Serv
 
 def test_what_a_step_deletes_replaces_and_renames_stays_so(builder: Server, tmp_path: Path) -> None:
     steps = [
-        "mkdir -p /t/gone /t/opaque /t/moved/sub /t/kept /t/to-file; cd /t; touch gone/a opaque/a moved/sub/a kept/a kept/b to-directory",
-        "cd /t; rm -r gone opaque kept/a to-*; mkdir opaque to-directory; touch opaque/b to-file; mv moved renamed",
+        "mkdir -p /t/gone /t/opaque /t/moved/sub /t/kept /t/to-file; cd /t; "
+        "touch gone/a opaque/a moved/sub/a kept/a kept/b to-directory",
+        "cd /t; rm -r gone opaque kept/a to-*; "
+        "mkdir opaque to-directory; touch opaque/b to-file; mv moved renamed",
         "cd /t; chown 3:4 kept; chmod 2750 kept; ln kept/b linked; chmod 4755 linked",
     ]
     build(builder, tmp_path, "FROM base\n" + "".join(f"RUN {step}\n" for step in steps))
@@ -186,7 +190,8 @@ def test_image_in_from_is_pulled_once_and_scratch_is_empty(
     builder: Server, registry: Registry, tiny_root: Path, tmp_path: Path
 ) -> None:
     reference = registry.push("tiny", Image([tar_of(tiny_root)], {"Env": ["FROM_IMAGE=yes"]}))
-    dockerfile = f"FROM {reference}\nRUN echo $FROM_IMAGE >/said\nFROM scratch\nCOPY --from=0 /bin /bin\nCOPY --from=0 /said /"
+    dockerfile = f"FROM {reference}\nRUN echo $FROM_IMAGE >/said\n"
+    dockerfile += "FROM scratch\nCOPY --from=0 /bin /bin\nCOPY --from=0 /said /"
     assert "credentials" in build(
         builder, tmp_path, dockerfile, f"--username={USER}", "--registry=other", fails=True
     )
@@ -251,3 +256,10 @@ def test_build_that_is_cancelled_or_cut_by_a_crash_leaves_nothing(builder: Serve
     until(lambda: "sleep 1000" not in sh("ps -e -o args="))
     with pytest.raises(Refused, match="not_found"):
         builder.create(template="app")
+
+
+def test_long_chain_of_stages_builds(builder: Server, tmp_path: Path) -> None:
+    stages = "".join(f"FROM s{index} AS s{index + 1}\nENV DEPTH=x$DEPTH\n" for index in range(400))
+    (tmp_path / "Dockerfile").write_text(f"FROM base AS s0\n{stages}")
+    builder.cli("template", "build", "deep", str(tmp_path))
+    assert builder.create(template="deep").out("echo ${#DEPTH}") == "400"

@@ -48,7 +48,10 @@ def test_writes_are_seen_at_once_within_what_each_mount_allows(server: Server, d
     assert mounting(server, "data/team/up:/data:ro").out("ls /data").split() == ["out", "team", "top"]
     with pytest.raises(RuntimeError, match="cannot mount"):
         mounting(server, "data/out:/data:ro")
-    make_subvolume = "import fcntl, os; fcntl.ioctl(os.open('/data', 0), 0x5000940e, bytearray(8) + b'sub'.ljust(4088, b'\\0'))"
+    make_subvolume = "import fcntl, os; "
+    make_subvolume += (
+        "fcntl.ioctl(os.open('/data', 0), 0x5000940e, bytearray(8) + b'sub'.ljust(4088, b'\\0'))"
+    )
     assert (
         b"not implemented"
         in writer.run('python -c "$CODE"', env={"CODE": make_subvolume}, user="root").stderr
@@ -120,7 +123,8 @@ def test_host_folders_are_those_of_the_operator_and_a_lost_one_locks_nobody_out(
     server: Server, scratch: Path
 ) -> None:
     sh(
-        f"cd {scratch}; mkdir -p shown/sub; mkdir -m 777 shared; echo host >shown/sub/file; ln -s {scratch} shown/out"
+        f"cd {scratch}; mkdir -p shown/sub; mkdir -m 777 shared; echo host >shown/sub/file; "
+        f"ln -s {scratch} shown/out"
     )
     box = mounting(server, f"{scratch}/shown/sub:/shown:ro", f"{scratch}/shared:/shared")
     box.pause("hibernated")

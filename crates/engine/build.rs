@@ -4,13 +4,21 @@ use std::error::Error;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use walkdir::{DirEntry, WalkDir};
+
 fn main() -> Result<(), Box<dyn Error>> {
     for name in ["docker", "code-interpreter-v1"] {
         let source = Path::new("../../templates").join(name);
         println!("cargo::rerun-if-changed={}", source.display());
         let mut tar = tar::Builder::new(File::create(PathBuf::from(std::env::var("OUT_DIR")?).join(name))?);
         tar.mode(tar::HeaderMode::Deterministic);
-        tar.append_dir_all(".", source)?;
+        let is_source = |entry: &DirEntry| entry.file_name() != "__pycache__";
+        for entry in
+            WalkDir::new(&source).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_source)
+        {
+            let path = entry?.into_path();
+            tar.append_path_with_name(&path, path.strip_prefix(&source)?)?;
+        }
         tar.finish()?;
     }
     Ok(())

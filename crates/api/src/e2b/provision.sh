@@ -2,8 +2,15 @@ set -e
 has() { command -v "$1" >/dev/null; }
 
 if ! grep -q '^user:' /etc/passwd; then
-    shell=$(command -v bash || echo /bin/sh)
-    if has useradd; then useradd --create-home --shell "$shell" user; else adduser -D -s "$shell" user; fi
+    # Not every image has a program for this.
+    id=1000
+    while cut -d: -f3 /etc/passwd /etc/group | grep -qx $id; do id=$((id + 1)); done
+    echo "user:x:$id:$id::/home/user:$(command -v bash || echo /bin/sh)" >>/etc/passwd
+    echo "user:x:$id:" >>/etc/group
+    [ ! -f /etc/shadow ] || echo 'user:*:20000:0:99999:7:::' >>/etc/shadow
+    mkdir -p /home/user
+    [ ! -d /etc/skel ] || cp -R /etc/skel/. /home/user
+    chown -R $id:$id /home/user
 fi
 
 # The SDKs' ready commands use the last three.

@@ -5,7 +5,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use hibernal_disk::Kind;
 use hibernal_image::{Base, Dialect, Recipe, Start, Web, Word, architecture};
 use hibernal_protocol::{DEFAULT_PATH, Env};
@@ -135,44 +134,66 @@ impl Job<'_> {
         self.running.unless_cancelled(self.engine, work).await
     }
 
-    /// It is boxed since a stage may need another.
-    fn stage(&self, index: usize) -> BoxFuture<'_, Result<State>> {
-        async move {
-            if let Some(state) = self.built.lock().get(&index) {
-                return Ok(state.clone());
-            }
+    /// Builds a stage, and each that it needs when it comes to need it.
+    async fn stage(&self, index: usize) -> Result<State> {
+        // Each waits for the one after it, with its state and the count of steps that it has taken.
+        let mut unfinished: Vec<(usize, Option<(State, usize)>)> = vec![(index, None)];
+        while let Some((index, progress)) = unfinished.pop() {
             let stage = &self.recipe.stages[index];
-            let name = match &stage.base {
-                Base::Any(word) => word.expand(&self.globals).map_err(Error::unfit)?,
-                Base::Template(name) | Base::Image(name) => name.clone(),
+            let step = progress.as_ref().and_then(|(_, taken)| stage.steps.get(*taken));
+            let source = match (&progress, step, &stage.base) {
+                (None, _, Base::Any(word)) => word.expand(&self.globals).ok(),
+                (Some((state, _)), Some(step), _) => self.source_of(step, state).and_then(Result::ok),
+                _ => None,
             };
-            self.log.begin(BASE_STEP, &format!("FROM {name}"));
-            let base = match &stage.base {
-                Base::Any(_) => self.find(&name, index).await?,
-                Base::Template(_) => self.of_template(self.template(&name).await?).await?,
-                Base::Image(_) => self.of_image(&name).await?,
-            };
-            let mut state = State { stage: index, arguments: self.recipe.ambient.clone(), ..base };
-            for step in &stage.steps {
-                self.log.begin(&step.name, &step.text);
-                self.unless_cancelled(async { Ok(()) }).await?;
-                state.skips_cache |= step.force;
-                self.take(step, &mut state).await?;
+            let needed = source.and_then(|name| self.stage_named(&name, index));
+            if let Some(needed) = needed.filter(|needed| !self.built.lock().contains_key(needed)) {
+                unfinished.extend([(index, progress), (needed, None)]);
+                continue;
             }
-            self.built.lock().insert(index, state.clone());
-            Ok(state)
+            match (progress, step) {
+                (None, _) => unfinished.push((index, Some((self.base(index).await?, 0)))),
+                (Some((mut state, taken)), Some(step)) => {
+                    self.log.begin(&step.name, &step.text);
+                    self.unless_cancelled(async { Ok(()) }).await?;
+                    state.skips_cache |= step.force;
+                    self.take(step, &mut state).boxed().await?;
+                    unfinished.push((index, Some((state, taken + 1))));
+                }
+                (Some((state, _)), None) => _ = self.built.lock().insert(index, state),
+            }
         }
-        .boxed()
+        Ok(self.built.lock()[&index].clone())
+    }
+
+    async fn base(&self, index: usize) -> Result<State> {
+        let base = &self.recipe.stages[index].base;
+        let name = match base {
+            Base::Any(word) => word.expand(&self.globals).map_err(Error::unfit)?,
+            Base::Template(name) | Base::Image(name) => name.clone(),
+        };
+        self.log.begin(BASE_STEP, &format!("FROM {name}"));
+        let base = match base {
+            Base::Any(_) => self.find(&name, index).boxed().await?,
+            Base::Template(_) => self.of_template(self.template(&name).await?).await?,
+            Base::Image(_) => self.of_image(&name).boxed().await?,
+        };
+        Ok(State { stage: index, arguments: self.recipe.ambient.clone(), ..base })
+    }
+
+    fn stage_named(&self, name: &str, limit: usize) -> Option<usize> {
+        (0..limit).rfind(|index| {
+            self.recipe.stages[*index].name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
+                || name == index.to_string()
+        })
     }
 
     /// A stage before `limit`, nothing at all, a template, or else an image.
     pub(super) async fn find(&self, name: &str, limit: usize) -> Result<State> {
-        let is_named = |index: &usize| {
-            self.recipe.stages[*index].name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(name))
-                || name == index.to_string()
-        };
-        if let Some(index) = (0..limit).rfind(is_named) {
-            return self.stage(index).await;
+        if let Some(state) =
+            self.stage_named(name, limit).and_then(|index| self.built.lock().get(&index).cloned())
+        {
+            return Ok(state);
         }
         if name == "scratch" {
             let profile = Profile { user: Some("root".into()), ..Profile::default() };

@@ -61,13 +61,6 @@ impl Log {
         });
     }
 
-    /// Takes up a step again, after others that it needed.
-    pub(super) fn resume(&self, name: &str, text: &str) {
-        if self.0.borrow().step.0 != name {
-            self.begin(name, text);
-        }
-    }
-
     pub(super) fn say(&self, text: impl Into<String>) {
         self.0.send_modify(|state| {
             state.end_line();

@@ -156,8 +156,10 @@ impl Job<'_> {
             unpacks,
         };
         if !paths.is_empty() {
-            let source = self.files(from, state).await?;
-            self.log.resume(&step.name, &step.text);
+            let source = match self.source_of(step, state) {
+                Some(name) => self.find(&name?, state.stage).await?.tree,
+                None => self.uploaded(from).await?,
+            };
             state.tree = self.copy_from(state, source, copy(paths, *adds)).await?;
         }
         for url in urls {
@@ -168,18 +170,19 @@ impl Job<'_> {
         Ok(())
     }
 
-    async fn files(&self, from: &Files, state: &State) -> Result<SubvolumeId> {
+    /// The stage, template or image that a step copies from, if it names one.
+    pub(super) fn source_of(&self, step: &Step, state: &State) -> Option<Result<String>> {
+        let Action::Copy { from: Files::Of(word), .. } = &step.action else { return None };
+        Some(
+            word.expand(&self.globals.clone().into_iter().chain(state.variables()).collect())
+                .map_err(Error::unfit),
+        )
+    }
+
+    async fn uploaded(&self, from: &Files) -> Result<SubvolumeId> {
         let missing = || Error::new(ErrorKind::NotFound, "the files that it copies were not uploaded");
-        match from {
-            Files::Of(word) => {
-                let name = word.expand(&self.globals.clone().into_iter().chain(state.variables()).collect());
-                Ok(self.find(&name.map_err(Error::unfit)?, state.stage).await?.tree)
-            }
-            Files::Uploaded(hash) => {
-                let key = files_key(&self.caller.team, hash.as_deref().ok_or_else(missing)?);
-                Ok(self.engine.cached(&key).await?.ok_or_else(missing)?.0)
-            }
-        }
+        let Files::Uploaded(Some(hash)) = from else { return Err(missing()) };
+        Ok(self.engine.cached(&files_key(&self.caller.team, hash)).await?.ok_or_else(missing)?.0)
     }
 
     /// It depends on the files that it takes, and not on the others in their source.

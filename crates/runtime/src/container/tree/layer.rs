@@ -20,7 +20,7 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 /// A layer may unpack to this, and to so many times its own size besides.
 const ALLOWANCE: u64 = 256 << 20;
-const GREATEST_RATIO: u64 = 200;
+const GREATEST_RATIO: u64 = 100;
 const BUFFER: usize = 256 << 10;
 
 #[derive(Default)]

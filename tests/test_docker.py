@@ -72,7 +72,7 @@ def test_compose_runs_with_published_ports_and_forks_with_its_images_and_volumes
     box.out("cd app; docker compose up -d web && docker compose run --rm client")
     assert until(lambda: page(box)) == "built\n"
     assert box.out(f"docker run --rm app wget -qO- http://{NAME}/hello") == "hello from outside"
-    assert box.run(f"docker run --rm app wget -qO- -T 2 http://{PRIVATE[0]}/hello").code == 1
+    assert b"can't connect" in box.run(f"docker run --rm app wget -qO- http://{PRIVATE[0]}/hello").stderr
     (fork,) = box.fork()
     assert fork.out("docker run --rm -v app_kept:/kept app cat /kept/page") == "built"
     assert until(lambda: page(fork)) == "built\n"

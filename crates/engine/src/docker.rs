@@ -52,6 +52,11 @@ impl Engine {
         if docker && self.settings.allows_docker { Mode::Docker } else { Mode::Plain }
     }
 
+    /// The daemon is not started where Docker is forbidden, since it could only fail.
+    pub(crate) fn starts(&self, service: &Service) -> bool {
+        self.settings.allows_docker || service.revision != revision_of(SERVICE.into())
+    }
+
     /// Call it before the disk is mounted. The directory is covered too, since changing it through the overlay as well
     /// would confuse that.
     pub(crate) async fn docker_data(&self, plan: &Plan) -> Result<Vec<Mount>> {

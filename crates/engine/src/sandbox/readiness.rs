@@ -73,10 +73,11 @@ impl Turn {
     /// For a sandbox that has just booted.
     pub(super) fn watch_readiness(&self, live: Arc<Live>, guest: Guest) {
         let record = self.record();
-        let is_awaited = record.services.values().any(|service| service.ready.is_some());
-        let Some(Ok(env)) = is_awaited.then(|| self.env()) else { return live.ready.cancel() };
+        let mut awaited = record.services.clone();
+        awaited.retain(|_, service| service.ready.is_some() && self.engine.starts(service));
+        let Some(Ok(env)) = (!awaited.is_empty()).then(|| self.env()) else { return live.ready.cancel() };
         tokio::spawn(async move {
-            let waits = record.services.iter().map(|(name, service)| {
+            let waits = awaited.iter().map(|(name, service)| {
                 await_ready(
                     &guest,
                     service_spec(name, service, &record.profile, env.clone()),

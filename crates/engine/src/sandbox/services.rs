@@ -125,7 +125,8 @@ impl Sandbox {
 impl Turn {
     /// Looks after the service of that name, if there is one, for as long as the connection lasts.
     pub(super) fn keep_service(&self, live: &Arc<Live>, guest: &Guest, name: &str) {
-        if let Some(service) = self.record().services.get(name) {
+        if let Some(service) = self.record().services.get(name).filter(|service| self.engine.starts(service))
+        {
             let keeper =
                 tokio::spawn(keep(Sandbox::clone(self), guest.clone(), name.into(), service.clone()));
             live.keepers.lock().insert(name.into(), keeper.abort_handle()).inspect(|earlier| earlier.abort());

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::control::{read, remove, write};
 
 const MOUNTS: &str = "/sys/fs/cgroup";
-const V1_CONTROLLERS: [&str; 6] = ["freezer", "memory", "pids", "cpu", "cpuacct", "cpuset"];
+/// Nothing is set in the last, but Docker starts no container without it.
+const V1_CONTROLLERS: [&str; 7] = ["freezer", "memory", "pids", "cpu", "cpuacct", "cpuset", "devices"];
 const V2_CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuset"];
 
 /// This server's directory in each hierarchy.

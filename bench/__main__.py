@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import BASE, require_isolation, sh
 from harness.server import Server
 
-from . import copies, density, lag, lifecycle, operations, saves, sleepers, waking
+from . import copies, density, lag, lifecycle, operations, saves, sleepers, templates, waking
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -63,6 +63,8 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "density": lambda *place: density.measure(Native(alone(*place))),
     "large": with_docker(large),
     "copies": with_docker(lambda docker, server: copies.measure(docker, Native(server))),
+    "templates": with_docker(templates.measure),
+    "interpreter": lambda scratch, stack: templates.measure_interpreter(scratch, alone(scratch, stack)),
     "waking": lambda *place: waking.measure(Native(alone(*place))),
     "sleepers": lambda *place: sleepers.measure(alone(*place)),
     "lag": lambda scratch, _: lag.measure(scratch),

@@ -63,7 +63,10 @@ class Docker:
             raise RuntimeError(f"dockerd did not start:\n{(home / 'log').read_text()[-3000:]}")
         self.http = Thin(str(home / "socket"), {})
         self.version: str = self.http.call("GET", "/version")["Version"]
-        command = ["docker", f"--host=unix://{home}/socket", "import", str(BASE), "base"]
+        self.cli("import", str(BASE), "base")
+
+    def cli(self, *arguments: str) -> None:
+        command = ["docker", f"--host=unix://{self.scratch}/docker/socket", *arguments]
         subprocess.run(command, env=self.env, check=True, stdout=subprocess.DEVNULL)
 
     def close(self) -> None:

@@ -165,6 +165,7 @@ def test_failed_build_names_its_step_shows_its_output_and_replaces_nothing(
         ("COPY missing /", ["[line 2] COPY", '"missing" is not in the source']),
         ("COPY ../../../../etc/hostname /", ["is not in the source"]),
         ("COPY out /link\nRUN test -s /link -a ! -L /link", ["[line 3]", "code 1"]),
+        ("COPY absent* none /", ['"none" is not in the source']),
         ("USER nobody-at-all\nRUN true", ["[line 3]", "no user"]),
         (f"ADD http://{PRIVATE[0]}/hello /", ["private address"]),
         ("RUN --mount=type=cache,target=/x true", ["line 2", "RUN --mount", "hibernal template import"]),
@@ -256,6 +257,23 @@ def test_build_that_is_cancelled_or_cut_by_a_crash_leaves_nothing(builder: Serve
     until(lambda: "sleep 1000" not in sh("ps -e -o args="))
     with pytest.raises(Refused, match="not_found"):
         builder.create(template="app")
+
+
+def test_stage_inherits_arguments_and_a_wildcard_may_match_nothing(builder: Server, tmp_path: Path) -> None:
+    (tmp_path / "package.json").touch()
+    dockerfile = f"""FROM base AS parent
+        ARG WORD=inherited
+        RUN rm /etc/resolv.conf
+        FROM parent
+        COPY package.json yarn.lock* /app/
+        RUN curl -sf http://{NAME}/hello >/app/$WORD"""
+    build(builder, tmp_path, dockerfile)
+    assert builder.create(template="app").out("ls /app").split() == ["inherited", "package.json"]
+
+
+def test_step_that_never_ends_is_ended(builder: Server, tmp_path: Path) -> None:
+    with builder.running_with("--step-timeout=1s"):
+        assert "--step-timeout" in build(builder, tmp_path, "FROM base\nRUN sleep 1000", fails=True)
 
 
 def test_long_chain_of_stages_builds(builder: Server, tmp_path: Path) -> None:

@@ -95,6 +95,10 @@ def test_containers_stay_within_the_sandboxes_limits_and_pause_with_it(host: Hos
     ]:
         assert box.run(script, user="root").code not in (0, 127), script
     box.out("docker run -d --name idle app && docker pause idle && docker run -d app sleep 1000")
+    # These nest deeper than a path can be long.
+    nest = "import os\nfor _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)"
+    script = 'cd $(find /sys/fs/cgroup -maxdepth 3 -path "*/work/docker" | tail -1) && python -c "$CODE"'
+    box.out(script, user="root", env={"CODE": nest})
     box.call("POST", "resize", json={"cpus": 1})
     assert box.out("docker run --rm app nproc") == "1"
     box.pause()

@@ -1,5 +1,6 @@
 """Templates from images: in registries, as OCI layouts, and from `docker save`."""
 
+import gzip
 import json
 import tarfile
 import threading
@@ -205,6 +206,8 @@ def test_hostile_or_damaged_image_is_refused_and_leaves_nothing(builder: Server,
     for members, phrase in cases:
         answer = upload(builder, members)
         assert answer.status_code == 400 and phrase in answer.json()["detail"], (phrase, answer.text)
+    bomb = gzip.compress(tar(member("zeros", bytes(700 * MIB))), 1)
+    assert "decompression bomb" in builder.http.put("/api/templates/image", content=bomb).text
     until(lambda: set(builder.subvolumes("templates")) <= set(before))
     assert ("image" in names(builder), list(tmp_path.iterdir()), canary.read_text()) == (
         False,

@@ -98,6 +98,16 @@ def test_mounts_go_with_a_sandbox_and_their_files_do_not(server: Server, data: N
         assert each.info()["recovery"] is None
 
 
+def test_memory_that_had_a_writable_mount_is_not_restored_onto_a_read_only_one(
+    server: Server, data: None
+) -> None:
+    snapshot = mounting(server, "data:/data").snapshot()
+    reader = mounting(server, "data:/data:ro")
+    reader.roll_back(snapshot)
+    assert b"Read-only" in reader.run("touch /data/new", user="root").stderr
+    assert reader.info()["recovery"]["reason"] == "restore_failed"
+
+
 @pytest.mark.parametrize(
     ("mounts", "phrase"),
     [
@@ -241,6 +251,13 @@ def test_save_receipt_and_maximum_lag_of_a_sandbox_cover_its_volumes(hosts: Host
         box.spawn(COUNT)
         until(lambda: box.info()["held"])
     until(lambda: not box.info()["held"])
+    box.remove()
+    mounts = [{"path": "/data", "source": {"type": "volume", "name": "data"}}]
+    ephemeral = host.create(mounts=mounts, lifetime_seconds=600, max_lag_seconds=1)
+    with host.gateway.stalling(lambda request: request.writes("/volume/")):
+        ephemeral.spawn(COUNT)
+        until(lambda: ephemeral.info()["held"])
+    until(lambda: not ephemeral.info()["held"])
 
 
 def test_unsaved_writes_of_a_replaced_server_are_kept_when_it_takes_its_store_back(hosts: Hosts) -> None:

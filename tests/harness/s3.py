@@ -159,7 +159,7 @@ class Bucket:
         self._call("PUT", "")
 
     def _call(self, method: str, key: str, query: str = "", body: bytes = b"") -> bytes:
-        status, _, data = self.backend.answer(signed(method, f"/{self.name}/{key}", query, body))
+        status, _, data = self.backend.answer(signed(method, f"/{self.name}/{quote(key)}", query, body))
         if status >= 300:
             raise RuntimeError(f"{method} {key}: {status} {data!r}")
         return data

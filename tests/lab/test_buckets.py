@@ -1,6 +1,7 @@
 """Bucket mounts, with rclone on MinIO."""
 
 import os
+import signal
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -92,6 +93,32 @@ def test_flush_waits_for_closed_files_and_no_write_is_lost_with_its_sandbox(it: 
     until(lambda: it.rclones() == 0 and len(it.bucket.objects()) == 3)
     assert [it.bucket.read(f"set/{name}") for name in ["last", "open"]] == [b"last\n", b"still open\n"]
     until(lambda: it.host.subvolumes("caches") == [])
+
+
+def test_outage_of_the_bucket_costs_no_memory_and_holds_up_no_save(it: Setting) -> None:
+    it.bucket.write("set/input", b"123456")
+    python = Python(box := it.create())
+    python("kept = 42")
+    box.pause("hibernated")
+    until(lambda: it.rclones() == 0)
+    with it.gateway.hooked(lambda _: 503), pytest.raises(Refused, match="unavailable.*--no-memory"):
+        box.resume()
+    assert python("kept") == 42
+    with it.gateway.stalling(lambda request: request.key == "set/input") as stalled:
+        reader = box.spawn("cat /bucket/input")
+        until(lambda: stalled)
+        box.write("/file", b"saved meanwhile")
+        box.save()
+    assert box.output(reader, follow=True).stdout == b"123456"
+
+
+def test_mount_comes_back_when_its_rclone_dies(it: Setting) -> None:
+    it.bucket.write("set/input", b"123456")
+    box = it.create()
+    for pid in kernel.processes(it.host.owner, "/bucket-"):
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: "mount_failed" in box.events())
+    assert box.out("cat /bucket/input") == "123456"
 
 
 def test_public_endpoint_works_and_a_private_one_or_a_wrong_key_is_refused(

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hibernal_catalog::Change;
 use hibernal_disk::{Kind, Pool};
 use hibernal_protocol::Env;
 use hibernal_runtime::container::{BucketSpec, Buckets};
@@ -13,7 +14,7 @@ use hibernal_runtime::{Source, Wiring};
 
 use crate::admission::require;
 use crate::boot::Plan;
-use crate::model::{Bucket, Mount, MountSource, SandboxId, State, TeamId};
+use crate::model::{self, Bucket, Event, EventKind, Mount, MountSource, Reason, SandboxId, State, TeamId};
 use crate::{Engine, Error, ErrorKind, NewSource, Result, Sandbox};
 
 /// As rclone calls them.
@@ -112,6 +113,22 @@ impl Engine {
         self.buckets.start(id, spec, wiring).await.map_err(|error| Error::invalid(format!("{error:#}{hint}")))
     }
 
+    /// For a sandbox with a memory image, which a bucket that is away for a moment must not cost it.
+    pub(crate) async fn await_buckets(&self, record: &model::Sandbox) -> Result<()> {
+        for mount in record.mounts.iter().filter(|mount| matches!(mount.source, MountSource::Bucket(_))) {
+            if let Err(error) = self.open_mount(&self.plan(record), &record.team, mount).await
+                && !Buckets::is_refusal(&error.message)
+            {
+                let message = format!(
+                    "cannot mount {:?}: {error}; try again, or use \"hibernal resume --no-memory\"",
+                    mount.path
+                );
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+        }
+        Ok(())
+    }
+
     async fn pending_uploads(&self, id: u64) -> Result<Vec<PathBuf>> {
         self.with_pool(move |pool| Ok(Buckets::pending(&pool.top(Kind::Cache, id)))).await
     }
@@ -147,24 +164,47 @@ impl Engine {
         Ok(())
     }
 
+    /// Starts a new rclone for a sandbox that has processes, where the last has ended or never came up.
+    async fn mend(self: &Arc<Self>, id: u64, sandbox: &Sandbox) -> Result<()> {
+        let turn = sandbox.turn().await;
+        let record = turn.record();
+        let mount = record.mounts.iter().find(|mount| cache_of(&record.id, &mount.path) == id);
+        let is_down = self.buckets.find(id, &self.pool.top(Kind::Cache, id)).is_none();
+        let Some((live, mount)) = turn.live().zip(mount).filter(|_| is_down) else { return Ok(()) };
+        live.instance.replace(&self.open_mount(&self.plan(&record), &record.team, mount).await?).await?;
+        let detail =
+            format!("{:?} was down, and is mounted again; files that were open there are not", mount.path);
+        let event = Event::now(EventKind::MountFailed, Reason::Store).about(detail);
+        self.catalog.defer(Change::AddEvent { sandbox: record.id.clone(), event }).await;
+        Ok(())
+    }
+
     /// Ends the rclone and deletes the cache, unless either is needed. False if they stay. With `revives`, an rclone
-    /// that has ended before its uploads is started again.
+    /// that has ended too early is started again.
     async fn sweep(self: &Arc<Self>, id: u64, owner: &str, revives: bool) -> Result<bool> {
         let sandbox = match self.sandbox_of_any_team(owner).await {
             Err(error) if error.kind == ErrorKind::NoSandbox => None,
             found => Some(found?),
         };
-        if sandbox.as_ref().is_some_and(|sandbox| sandbox.live().is_some()) {
+        let cache = self.pool.top(Kind::Cache, id);
+        drop(Buckets::trim_log(&cache));
+        if let Some(sandbox) = sandbox.as_ref().filter(|sandbox| sandbox.live().is_some()) {
+            if revives && self.buckets.find(id, &cache).is_none() {
+                self.mend(id, sandbox).await?;
+            }
             return Ok(false);
         }
         let turn = futures_util::future::OptionFuture::from(sandbox.as_ref().map(Sandbox::turn)).await;
-        let (cache, is_pending) =
-            (self.pool.top(Kind::Cache, id), !self.pending_uploads(id).await?.is_empty());
+        let is_pending = !self.pending_uploads(id).await?.is_empty();
         let is_needed = match turn.as_ref().map(|turn| (turn.live(), turn.record())) {
             Some((Some(_), _)) => true,
+            // Old files must not overwrite what the sandbox has written on another server.
+            Some((_, record)) if is_pending && self.saver.has_lost(&record) => {
+                self.buckets.stop(id).await.map(|()| true)?
+            }
             Some((_, record)) if is_pending => {
                 let mount = record.mounts.iter().find(|mount| cache_of(&record.id, &mount.path) == id);
-                if let Some(mount) = mount.filter(|_| revives) {
+                if let Some(mount) = mount.filter(|_| revives && self.saver.knows_standing()) {
                     self.open_mount(&self.plan(&record), &record.team, mount).await?;
                 }
                 !matches!(record.state, State::Purged { .. })
@@ -201,7 +241,7 @@ pub(crate) async fn run(engine: Arc<Engine>) {
         for (id, owner) in engine.with_pool(Pool::caches).await.unwrap_or_default() {
             if let Err(error) = engine.sweep(id, &owner, !retries.contains_key(&id)).await {
                 retries.insert(id, Instant::now() + RETRY);
-                tracing::warn!(sandbox = owner, "cannot finish the uploads to a bucket: {error}");
+                tracing::warn!(sandbox = owner, "cannot start a bucket's rclone again: {error}");
             }
         }
     }

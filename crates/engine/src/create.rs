@@ -221,6 +221,9 @@ impl Engine {
         }
         docker::fit_services(&mut seed.services, seed.docker);
         self.add_mounts(&caller, &mut seed.mounts, std::mem::take(&mut new.mounts)).await?;
+        if seed.docker {
+            docker::check_mounts(&seed.mounts)?;
+        }
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);

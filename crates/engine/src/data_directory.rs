@@ -13,6 +13,9 @@ use crate::model::NodeId;
 pub const ADMIN_KEY_FILE: &str = "admin.key";
 pub(crate) const MASTER_KEY_FILE: &str = "master.key";
 
+/// Emptied at every start.
+pub(crate) const SCRATCH: &str = "run/scratch";
+
 /// Keeps other servers out of the directory until this process ends.
 #[derive(Debug)]
 pub(crate) struct Lock {
@@ -45,7 +48,9 @@ impl DataDirectory {
             Err(TryLockError::WouldBlock) => bail!("another server is using it"),
             result => result?,
         }
-        fs::create_dir_all(path.join("run"))?;
+        // An earlier server's script may still be writing there.
+        drop(fs::remove_dir_all(path.join(SCRATCH)));
+        fs::create_dir_all(path.join(SCRATCH))?;
         let node = read_or_create(&path.join("node"), || NodeId::random().to_string())?;
         let node: NodeId = node.parse().context("its file \"node\" is damaged")?;
         let place = path.metadata()?;

@@ -6,7 +6,7 @@ use hibernal_disk::{Attributes, Kind};
 use hibernal_runtime::{Mode, Mount, Source};
 
 use crate::boot::Plan;
-use crate::model::{Service, Services};
+use crate::model::{self, Service, Services};
 use crate::sandbox::revision_of;
 use crate::store::OWNERS;
 use crate::{Engine, Error, ErrorKind, Result};
@@ -23,6 +23,16 @@ pub(crate) fn cannot_hibernate() -> Error {
     )
 }
 
+/// These would hide what Docker has mounted, or be hidden by it.
+pub(crate) fn check_mounts(mounts: &[model::Mount]) -> Result<()> {
+    let clash = mounts
+        .iter()
+        .find(|mount| Path::new(DATA_MOUNT).starts_with(&mount.path) || mount.path == Path::new("/run"));
+    clash.map_or(Ok(()), |mount| {
+        Err(Error::invalid(format!("with Docker, nothing can be mounted at {:?}", mount.path)))
+    })
+}
+
 /// Makes the daemon one of the services, or takes it out of them.
 pub(crate) fn fit_services(services: &mut Services, docker: bool) {
     let words = |line: &str| line.split(' ').map(String::from).collect();
@@ -31,7 +41,7 @@ pub(crate) fn fit_services(services: &mut Services, docker: bool) {
         argv: words("dockerd --storage-driver=overlay2 --cgroup-parent=/work/docker"),
         cwd: Some("/".into()),
         user: Some("root".into()),
-        env: Default::default(),
+        sealed_env: None,
         ready: Some(words("docker version")),
     };
     services.retain(|_, service| service.revision != daemon.revision);

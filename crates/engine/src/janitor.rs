@@ -58,8 +58,8 @@ impl Engine {
 
     /// Purges the sandboxes that were removed longest ago, until their disks should make enough room.
     async fn reclaim(self: &Arc<Self>) -> Result<()> {
-        // What can be made again goes first.
-        if self.evict_unused_since(None, jiff::Timestamp::MAX).await?.is_some_and(|count| count > 0) {
+        // What can be made again goes first, even if that means waiting for a build to end.
+        if self.evict_unused_since(None, jiff::Timestamp::MAX).await? != Some(0) {
             return Ok(());
         }
         let mut freed = 0;

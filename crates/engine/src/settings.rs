@@ -30,6 +30,8 @@ pub struct Settings {
     pub host_folders: HostFolders,
     /// For the steps of built-in templates.
     pub build_variables: Env,
+    /// For each command of a build.
+    pub step_timeout: Duration,
     pub pids: u32,
     /// How many booted sandboxes wait for each recently used kind.
     pub spares: usize,
@@ -83,6 +85,7 @@ impl Settings {
             private_hosts: PrivateHosts::default(),
             host_folders: HostFolders::default(),
             build_variables: Env::new(),
+            step_timeout: Duration::from_hours(1),
             pids: 4096,
             spares: 4,
             undelete_period: Duration::from_hours(24),

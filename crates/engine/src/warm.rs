@@ -3,7 +3,7 @@
 //! The result is only a cache. Where it is missing or does not fit, a sandbox boots and waits for its services.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
 use hibernal_disk::Kind;
@@ -16,9 +16,12 @@ use crate::boot::{Booted, Shape, Unclaimed};
 use crate::cache::Key;
 use crate::create::Order;
 use crate::model::{MemoryImage, Resources, Service, Size, SubvolumeId, Template};
-use crate::sandbox::{READY_AFTER_BOOT, attachment, await_ready, service_spec};
+use crate::sandbox::{READY_AFTER_BOOT, attachment, await_ready};
 use crate::subvolumes::Scratch;
 use crate::{Engine, Error, Output, Result, admission, docker};
+
+/// After a failure, so that not every create waits for the same one.
+const RETRY: Duration = Duration::from_hours(1);
 
 /// Is given what the services print.
 pub(crate) type Listener<'a> = &'a (dyn Fn(&[u8]) + Sync);
@@ -42,10 +45,9 @@ impl Engine {
             return Ok(None);
         }
         let Some(template) = self.catalog.template_by_id(shape.template).await? else { return Ok(None) };
-        let warmed = self.warm(&template, shape.outbound, READY_AFTER_BOOT, &self.stopping, &|_| ()).await;
-        let warmed = warmed
-            .inspect_err(|error| tracing::warn!("cannot start template {} ahead: {error}", template.name));
-        let Ok((disk, Some(image))) = warmed else { return Ok(None) };
+        let Some((disk, Some(image))) = self.warm_unless_failed(&template, shape.outbound).await else {
+            return Ok(None);
+        };
         if admission::check_image_fits(&image, resources).is_err() {
             return Ok(None);
         }
@@ -58,6 +60,27 @@ impl Engine {
                 .await?;
         }
         Ok(Some(started))
+    }
+
+    async fn warm_unless_failed(
+        self: &Arc<Self>,
+        template: &Template,
+        outbound: bool,
+    ) -> Option<(SubvolumeId, Option<MemoryImage>)> {
+        let key = (template.id, outbound);
+        let _alone = self.cache_locks.lock(format!("{key:?}")).await;
+        self.builds.failed_starts.lock().retain(|_, at| at.elapsed() < RETRY);
+        if self.builds.failed_starts.lock().contains_key(&key) {
+            return None;
+        }
+        let failed = |error: &Error| {
+            tracing::warn!("cannot start template {} ahead: {error}", template.name);
+            self.builds.failed_starts.lock().insert(key, Instant::now());
+        };
+        self.warm(template, outbound, READY_AFTER_BOOT, &self.stopping, &|_| ())
+            .await
+            .inspect_err(failed)
+            .ok()
     }
 
     /// Fails if a service does, or is not ready in time. There is no image where the services cannot be dumped.
@@ -81,7 +104,7 @@ impl Engine {
         let Unclaimed { plan, booted, .. } =
             self.prepare(shape, self.seed_of_template(template.clone()).resources).await?;
         let started =
-            cancelled.run_until_cancelled(start_services(&booted, template, patience, listener)).await;
+            cancelled.run_until_cancelled(start_services(self, &booted, template, patience, listener)).await;
         let dumped = match started
             .unwrap_or_else(|| Err(Error::new(crate::ErrorKind::Unavailable, "it was given up")))
         {
@@ -132,6 +155,7 @@ impl Engine {
 
 /// Returns once all are ready.
 async fn start_services(
+    engine: &Engine,
     booted: &Booted,
     template: &Template,
     patience: Duration,
@@ -143,7 +167,7 @@ async fn start_services(
     let mut order: Vec<(&String, &Service)> = services.iter().collect();
     order.sort_by_key(|(name, _)| template.defaults.services.contains_key(*name));
     for (name, service) in order {
-        let spec = service_spec(name, service, profile, profile.env.clone());
+        let spec = engine.service_spec(&template.team, (name, service), profile, profile.env.clone());
         let mut output =
             attachment(guest.begin(&Request::Start { spec: spec.clone(), until: Until::Exit }).await?)
                 .await?

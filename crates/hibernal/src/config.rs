@@ -62,6 +62,9 @@ pub(crate) struct Options {
     /// Variables for building the built-in templates, such as PIP_INDEX_URL, APT_SOURCE and DEBIAN_MIRROR
     #[arg(long, env = "HIBERNAL_BUILD_VARIABLES", value_name = "NAME=VALUE,...", value_delimiter = ',', value_parser = crate::lifecycle::pair)]
     build_variables: Vec<(String, String)>,
+    /// How long one command of a template's build may run [default: 1h]
+    #[arg(long, env = "HIBERNAL_STEP_TIMEOUT", value_name = "DURATION", value_parser = parse_duration)]
+    step_timeout: Option<Duration>,
     /// The most processes and threads in one sandbox [default: 4096]
     #[arg(long, env = "HIBERNAL_PIDS", value_name = "COUNT", value_parser = clap::value_parser!(u32).range(16..=1 << 22))]
     pids: Option<u32>,
@@ -159,6 +162,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         private_hosts: options.private_hosts.unwrap_or_default(),
         host_folders: options.host_folders.unwrap_or_default(),
         build_variables: options.build_variables.into_iter().collect(),
+        step_timeout: options.step_timeout.unwrap_or(engine.step_timeout),
         pids: options.pids.unwrap_or(engine.pids),
         spares: options.spares.map_or(engine.spares, usize::from),
         undelete_period: options.undelete_period.unwrap_or(engine.undelete_period),

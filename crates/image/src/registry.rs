@@ -104,7 +104,7 @@ impl Repository {
         let scheme = if self.web.private.lists(&format!("http://{host}")) { "http" } else { "https" };
         let url = format!("{scheme}://{host}/v2/{}/{path}", self.reference.repository());
         let send = |pass: Pass| {
-            self.web.get(&url, move |request| match (request.header(ACCEPT, MANIFESTS), pass) {
+            self.web.get(&url, move |request| match (request.header(ACCEPT, MANIFESTS), &pass) {
                 (request, Pass::None) => request,
                 (request, Pass::Password) => self.with_password(request),
                 (request, Pass::Token(token)) => request.bearer_auth(token),
@@ -112,7 +112,10 @@ impl Repository {
         };
         let known = self.pass.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let mut response = send(known).await?;
-        if response.status() == StatusCode::UNAUTHORIZED {
+        // A host to which the registry has only pointed gets no password by asking for one.
+        if response.status() == StatusCode::UNAUTHORIZED
+            && response.url().origin() == url::Url::parse(&url)?.origin()
+        {
             let pass = self.answer(&response).await?;
             *self.pass.lock().unwrap_or_else(PoisonError::into_inner) = pass.clone();
             response = send(pass).await?;

@@ -7,12 +7,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use hibernal_net::is_public;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::header::LOCATION;
 use reqwest::redirect::Policy;
 use reqwest::{RequestBuilder, Response};
 use url::{Host, Url};
@@ -93,15 +94,11 @@ pub struct Web {
 
 impl Web {
     pub fn new(private: &PrivateHosts) -> Result<Self> {
-        let rules = private.clone();
-        let redirects = Policy::custom(move |attempt| match rules.check(attempt.url()) {
-            _ if attempt.previous().len() > MOST_REDIRECTS => attempt.error("too many redirects"),
-            Ok(()) => attempt.follow(),
-            Err(error) => attempt.error(error),
-        });
         // A proxy would resolve the names itself.
-        let http =
-            reqwest::Client::builder().no_proxy().dns_resolver(Arc::new(private.clone())).redirect(redirects);
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .dns_resolver(Arc::new(private.clone()))
+            .redirect(Policy::none());
         let http = http.connect_timeout(CONNECT_TIMEOUT).read_timeout(LONGEST_SILENCE);
         Ok(Self {
             http: http.user_agent(concat!("hibernal/", env!("CARGO_PKG_VERSION"))).build()?,
@@ -109,16 +106,32 @@ impl Web {
         })
     }
 
+    /// What `shape` adds, such as a password, goes to no other origin than that of `url`.
     pub(crate) async fn get(
         &self,
         url: &str,
-        shape: impl FnOnce(RequestBuilder) -> RequestBuilder,
+        shape: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response> {
-        let url = Url::parse(url).with_context(|| format!("{url:?} is no URL"))?;
-        self.private.check(&url)?;
-        let origin = url.origin().ascii_serialization();
-        let sent = shape(self.http.get(url)).send().await;
-        sent.map_err(|error| anyhow!("cannot reach {origin}: {}", anyhow::Error::from(error).root_cause()))
+        let mut url = Url::parse(url).with_context(|| format!("{url:?} is no URL"))?;
+        let first = url.origin();
+        for _ in 0..=MOST_REDIRECTS {
+            self.private.check(&url)?;
+            let (origin, request) = (url.origin(), self.http.get(url.clone()));
+            let sent = if origin == first { shape(request) } else { request }.send().await;
+            let response = sent.map_err(|error| {
+                anyhow!(
+                    "cannot reach {}: {}",
+                    origin.ascii_serialization(),
+                    anyhow::Error::from(error).root_cause()
+                )
+            })?;
+            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
+                Some(next) => url = next,
+                None => return Ok(response),
+            }
+        }
+        bail!("there are too many redirects")
     }
 
     pub async fn download(&self, url: &str) -> Result<Download> {

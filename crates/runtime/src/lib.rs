@@ -127,7 +127,10 @@ pub trait Instance: Debug + Send + Sync {
     /// Does nothing where something is mounted there already.
     async fn attach(&self, mount: &Mount) -> Result<()>;
 
-    /// The files that its processes have open, by the paths that they know. Blocks.
+    /// Takes the place of whatever is mounted there.
+    async fn replace(&self, mount: &Mount) -> Result<()>;
+
+    /// The files that its processes have open in buckets. Blocks.
     fn open_files(&self) -> Vec<PathBuf>;
 
     /// Opens a byte stream to the guest, which drops any earlier one.

@@ -22,11 +22,16 @@ install_wanted() {
     if has apt-get; then
         apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
     else
-        has apk && apk add --quiet "$@"
+        apk add --quiet "$@"
     fi
 }
 # shellcheck disable=SC2086
-[ -z "$wanted" ] || install_wanted ca-certificates $wanted || echo "going on without$wanted, which cannot be installed"
+if [ -n "$wanted" ] && ! has apt-get && ! has apk; then
+    echo "going on without$wanted, as the image has neither apt nor apk"
+elif [ -n "$wanted" ] && ! install_wanted ca-certificates $wanted; then
+    echo "cannot install$wanted; try again, or add that to the image"
+    exit 1
+fi
 
 mkdir -p /etc/sudoers.d /code /usr/local
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hibernal_protocol::Env;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -138,7 +137,8 @@ pub struct Service {
     pub argv: Vec<String>,
     pub cwd: Option<String>,
     pub user: Option<String>,
-    pub env: Env,
+    /// Variables of its own, encrypted under the master key, for the team.
+    pub sealed_env: Option<String>,
     /// After a boot, commands and requests wait until this succeeds.
     pub ready: Option<Vec<String>>,
 }

@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal};
 use tokio::io::AsyncReadExt;
 
 use super::{Running, Work, job};
+use crate::data_directory::SCRATCH;
 use crate::model::{Build, BuildState, Template};
 use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
 
@@ -98,7 +99,7 @@ pub(super) async fn run(
 ) -> Result<()> {
     let name = running.build.name.as_str();
     let ((text, files), start) = match name {
-        BASE_TEMPLATE => return running.unless_cancelled(engine, bootstrap(engine, running)).await,
+        BASE_TEMPLATE => return bootstrap(engine, running).await,
         DOCKER_TEMPLATE => (embedded!("docker"), None),
         INTERPRETER_TEMPLATE => {
             let ready = Some("curl -sf http://127.0.0.1:49999/health".into());
@@ -138,10 +139,10 @@ impl Drop for Group {
 }
 
 /// The base template comes from Debian's packages alone, so that a server needs no registry.
-async fn bootstrap(engine: &Engine, Running { build, log, .. }: &Running) -> Result<()> {
+async fn bootstrap(engine: &Engine, running @ Running { build, log, .. }: &Running) -> Result<()> {
     log.begin("base", "Debian, with debootstrap");
     let packed = async {
-        let scratch = tempfile::tempdir_in(&engine.settings.data_directory)?;
+        let scratch = tempfile::tempdir_in(engine.settings.data_directory.join(SCRATCH))?;
         let (script, archive) = (scratch.path().join("base.sh"), scratch.path().join("base.tar"));
         tokio::fs::write(&script, include_str!("../../../../templates/base.sh")).await?;
         let mut bash = tokio::process::Command::new("bash");
@@ -161,7 +162,7 @@ async fn bootstrap(engine: &Engine, Running { build, log, .. }: &Running) -> Res
         anyhow::ensure!(status.success(), "it has failed");
         Ok(tokio::fs::File::open(archive).await?)
     };
-    let template =
-        engine.template_of_tar(&build.team, &build.name, packed.await.map_err(Error::unfit)?).await?;
+    let packed = running.unless_cancelled(engine, async { packed.await.map_err(Error::unfit) }).await?;
+    let template = engine.template_of_tar(&build.team, &build.name, packed).await?;
     engine.put_tags(&template, &build.name, &build.tags, &build.id).await.map(drop)
 }

@@ -110,7 +110,7 @@ impl Job<'_> {
         let mut below = None;
         for (layer, number) in layers.iter().zip(1..) {
             let place = format!("layer {number} of {}", layers.len());
-            let applied = self.unless_cancelled(self.layer(&repository, layer, below, &place)).await;
+            let applied = self.layer(&repository, layer, below, &place).await;
             below = Some(applied.map_err(|error| error.context(place))?);
         }
         let profile = profile(config)?;
@@ -144,7 +144,9 @@ impl Job<'_> {
         let download = async {
             is_cached = false;
             let (mut done, mut reported) = (0, Instant::now());
-            let data = repository.layer(layer).await.map_err(Error::unfit)?.inspect_ok(move |part| {
+            let data =
+                self.unless_cancelled(async { repository.layer(layer).await.map_err(Error::unfit) }).await?;
+            let data = data.inspect_ok(move |part| {
                 done += part.len() as u64;
                 if reported.elapsed() > REPORT_EVERY {
                     reported = Instant::now();
@@ -152,10 +154,8 @@ impl Job<'_> {
                 }
             });
             let tree = self.engine.begin_tree(below).await?;
-            self.engine
-                .edit(tree.id, &edit_of(layer), Input::Stream(Box::pin(StreamReader::new(data))))
-                .await
-                .map(|_| tree)
+            let input = Input::Stream(Box::pin(StreamReader::new(data)));
+            self.unless_cancelled(self.engine.edit(tree.id, &edit_of(layer), input)).await.map(|_| tree)
         };
         let tree = self.once(&self.key(json!(["layer", below, layer.diff_id])), download).await?;
         self.log.say(format!("{place}: {}", if is_cached { "cached".into() } else { size.to_string() }));
@@ -164,7 +164,8 @@ impl Job<'_> {
 
     /// For what never changes, and so is taken from the cache whatever the recipe says.
     async fn once(&self, key: &Key, make: impl Future<Output = Result<Scratch>>) -> Result<SubvolumeId> {
-        let _alone = self.engine.cache_locks.lock(key.text.clone()).await;
+        let _alone =
+            self.unless_cancelled(async { Ok(self.engine.cache_locks.lock(key.text.clone()).await) }).await?;
         match self.engine.cached(key).await? {
             Some((tree, _)) => Ok(tree),
             None => self.engine.keep_tree(key, make.await?).await,

@@ -17,6 +17,9 @@ use crate::model::{DEFAULT_TAG, Defaults, Profile, Service, Size, SubvolumeId, T
 use crate::sandbox::revision_of;
 use crate::{Caller, Engine, Error, ErrorKind, Result, admission, templates};
 
+const MOST_WORDS: usize = 256;
+/// These need no ARG, in upper or lower case.
+const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY"];
 const START_SERVICE: &str = "start";
 const READY_WITHIN: Duration = Duration::from_mins(10);
 /// What a start command without a ready command is given to fail in.
@@ -61,9 +64,13 @@ impl State {
     }
 
     pub(super) fn expand(&self, word: &Word) -> Result<String> {
+        self.expander()(word)
+    }
+
+    pub(super) fn expander(&self) -> impl Fn(&Word) -> Result<String> + use<> {
         let mut variables = self.variables();
         variables.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
-        word.expand(&variables).map_err(Error::unfit)
+        move |word| word.expand(&variables).map_err(Error::unfit)
     }
 
     pub(super) fn through_shell(&self, script: &str) -> Vec<String> {
@@ -107,11 +114,19 @@ fn globals(recipe: &Recipe) -> Result<Env> {
         ["TARGET", "BUILD"].map(|side| (format!("{side}{name}"), value.clone()))
     };
     let mut globals: Env = platform.into_iter().flat_map(named).collect();
+    check_words(recipe.arguments.len())?;
     for (name, default) in &recipe.arguments {
         let default = default.as_ref().map(|word| word.expand(&globals)).transpose().map_err(Error::unfit)?;
         globals.extend(recipe.given.get(name).cloned().or(default).map(|value| (name.clone(), value)));
     }
-    Ok(globals)
+    admission::check_exec(&[], &globals).map(|()| globals)
+}
+
+/// Each may expand to 128 KiB.
+pub(super) fn check_words(count: usize) -> Result<()> {
+    admission::require(count <= MOST_WORDS, || {
+        format!("one step names at most {MOST_WORDS} variables or files")
+    })
 }
 
 impl Job<'_> {
@@ -173,12 +188,19 @@ impl Job<'_> {
             Base::Template(name) | Base::Image(name) => name.clone(),
         };
         self.log.begin(BASE_STEP, &format!("FROM {name}"));
-        let base = match base {
+        let mut base = match base {
             Base::Any(_) => self.find(&name, index).boxed().await?,
             Base::Template(_) => self.of_template(self.template(&name).await?).await?,
             Base::Image(_) => self.of_image(&name).boxed().await?,
         };
-        Ok(State { stage: index, arguments: self.recipe.ambient.clone(), ..base })
+        let proxies = self
+            .recipe
+            .given
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| PROXIES.contains(&&*name.to_uppercase()));
+        base.arguments.extend(proxies.chain(self.recipe.ambient.clone()));
+        Ok(State { stage: index, ..base })
     }
 
     fn stage_named(&self, name: &str, limit: usize) -> Option<usize> {
@@ -246,19 +268,21 @@ impl Job<'_> {
         if let Some(Start { command, ready }) = &self.recipe.start {
             let argv = state.through_shell(command.as_deref().unwrap_or("true"));
             let ready = Some(state.through_shell(ready.as_deref().unwrap_or(UNWATCHED_START)));
-            let (revision, env) =
-                (revision_of(json!([argv, ready, state.build_env])), state.build_env.clone());
-            admission::check_exec(&argv, &env)?;
-            state
-                .defaults
-                .services
-                .insert(START_SERVICE.into(), Service { revision, argv, cwd: None, user: None, env, ready });
+            admission::check_exec(&argv, &state.build_env)?;
+            let secret = engine.keys.derive(&json!(["start", state.build_env]).to_string()).to_string();
+            let revision = revision_of(json!([argv, ready, secret]));
+            let service = Service { revision, argv, cwd: None, user: None, sealed_env: None, ready };
+            state.defaults.services.insert(START_SERVICE.into(), service);
         }
-        let State { tree, defaults: mut own, .. } = state;
+        let State { tree, defaults: mut own, build_env, .. } = state;
         (own.cpus, own.memory, own.disk) =
             (build.cpus.or(own.cpus), build.memory.or(own.memory), build.disk.or(own.disk));
         own.docker |= self.recipe.docker;
         let recipe = Some(self.key(json!(["template", tree, own])).text);
+        // Only now, since it comes out differently each time.
+        if let Some(start) = own.services.get_mut(START_SERVICE).filter(|_| self.recipe.start.is_some()) {
+            start.sealed_env = Some(engine.keys.seal(&build.team, &build_env)?);
+        }
         let mut known = engine.catalog.templates(&build.team).await?.into_iter();
         let template = match known.find(|template| template.recipe == recipe).filter(|_| !state.skips_cache) {
             Some(template) => template,

@@ -40,7 +40,16 @@ impl Job<'_> {
         let resources = Resources { cpus: engine.host.cpus, memory, disk: MAX_TEMPLATE };
         let shape = Shape { template: tree, outbound: true, mode: Mode::Build };
         let Unclaimed { plan, booted, .. } = engine.prepare(shape, resources).await?;
-        let ended = self.unless_cancelled(self.follow(&booted.guest, spec)).await;
+        let limit = engine.settings.step_timeout;
+        let late = |_| {
+            Error::invalid(format!(
+                "it has not ended after {} s, which is the server's --step-timeout",
+                limit.as_secs()
+            ))
+        };
+        let followed =
+            async { tokio::time::timeout(limit, self.follow(&booted.guest, spec)).await.map_err(late)? };
+        let ended = self.unless_cancelled(followed).await;
         booted.guest.disconnect();
         booted.instance.stop().await?;
         let disk = engine.own(plan.disk);

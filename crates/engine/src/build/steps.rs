@@ -9,8 +9,8 @@ use hibernal_runtime::container::tree::{Copy, Edit, Input, Selection};
 use serde_json::{Value, json};
 use tokio_util::io::StreamReader;
 
-use super::job::{Job, State};
-use super::trees::files_key;
+use super::job::{Job, State, check_words};
+use super::trees::{files_key, resolver_file};
 use crate::admission::{check_exec, require};
 use crate::model::SubvolumeId;
 use crate::subvolumes::Scratch;
@@ -37,11 +37,14 @@ fn is_url(source: &str) -> bool {
 impl Job<'_> {
     pub(super) async fn take(&self, step: &Step, state: &mut State) -> Result<()> {
         let pairs = |pairs: &[(Word, Word)]| -> Result<Env> {
-            pairs.iter().map(|(name, value)| Ok((state.expand(name)?, state.expand(value)?))).collect()
+            let expand = check_words(pairs.len()).map(|()| state.expander())?;
+            pairs.iter().map(|(name, value)| Ok((expand(name)?, expand(value)?))).collect()
         };
         match &step.action {
             Action::Script { script, user } => {
-                state.tree = self.run(state, state.through_shell(script), user.clone()).await?
+                let ran = self.run(state, state.through_shell(script), user.clone()).await;
+                state.tree =
+                    ran.map_err(|error| self.in_dialect(error, script, user.clone().or(self.user(state))))?
             }
             Action::Run(argv) => state.tree = self.run(state, argv.clone(), None).await?,
             Action::Copy { .. } => self.copy(step, state).await?,
@@ -54,8 +57,9 @@ impl Job<'_> {
                 state.build_env.extend(new);
             }
             Action::Arguments(declared) => {
+                let expand = check_words(declared.len()).map(|()| state.expander())?;
                 for (name, default) in declared {
-                    let default = default.as_ref().map(|word| state.expand(word)).transpose()?;
+                    let default = default.as_ref().map(&expand).transpose()?;
                     let value =
                         self.recipe.given.get(name).cloned().or(default).or(self.globals.get(name).cloned());
                     state.arguments.extend(value.map(|value| (name.clone(), value)));
@@ -76,6 +80,16 @@ impl Job<'_> {
             Action::Skip(reason) => self.log.say(format!("this has no effect: {reason}")),
         }
         check_exec(&[], &state.variables())
+    }
+
+    /// Programs written for E2B match on these words.
+    fn in_dialect(&self, error: Error, script: &str, user: Option<String>) -> Error {
+        match (self.recipe.dialect, error.kind, user) {
+            (Dialect::E2b, ErrorKind::UnknownUser, Some(user)) => Error::invalid(format!(
+                "failed to run command '{script:.200}': command failed: unauthenticated: invalid username: '{user}'"
+            )),
+            _ => error,
+        }
     }
 
     /// `None` is the sandbox's default.
@@ -113,7 +127,10 @@ impl Job<'_> {
             return Ok(tree);
         }
         self.engine.require_room().await?;
-        self.engine.keep_tree(&key, make.await?).await
+        let tree = make.await?;
+        // No step can leave the template without names, as none can under Docker.
+        self.engine.edit(tree.id, &Edit::Prepare(vec![resolver_file()]), Input::None).await?;
+        self.engine.keep_tree(&key, tree).await
     }
 
     async fn edited(&self, tree: SubvolumeId, edit: &Edit) -> Result<Scratch> {
@@ -134,7 +151,8 @@ impl Job<'_> {
             })
         };
         let mode = expand(mode)?.map(octal).transpose()?;
-        let sources = sources.iter().map(|word| state.expand(word)).collect::<Result<Vec<_>>>()?;
+        check_words(sources.len())?;
+        let sources = sources.iter().map(state.expander()).collect::<Result<Vec<_>>>()?;
         let is_several = sources.len() > 1;
         let (urls, paths): (Vec<_>, Vec<_>) = sources.into_iter().partition(|source| *adds && is_url(source));
         let mut destination =

@@ -26,10 +26,14 @@ pub(super) fn common_files() -> Vec<(PathBuf, String)> {
             "/etc/hosts".into(),
             format!("127.0.0.1 localhost\n127.0.1.1 {HOSTNAME}\n::1 localhost ip6-localhost\n"),
         ),
-        ("/etc/resolv.conf".into(), format!("nameserver {}\n", hibernal_net::GATEWAY)),
+        resolver_file(),
         // E2B's SDKs run every command in a login shell, and /etc/profile would undo an image's PATH.
         ("/etc/profile.d/00-hibernal.sh".into(), format!("PATH=${{{PATH_VARIABLE}:-$PATH}}\n")),
     ]
+}
+
+pub(super) fn resolver_file() -> (PathBuf, String) {
+    ("/etc/resolv.conf".into(), format!("nameserver {}\n", hibernal_net::GATEWAY))
 }
 
 pub(super) fn files_key(team: &TeamId, hash: &str) -> Key {

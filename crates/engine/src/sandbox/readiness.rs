@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use hibernal_protocol::{CommandSpec, Request, Scope, Timeout, Until};
 
 use super::output::attachment;
-use super::services::service_spec;
+
 use super::turn::Turn;
 use super::{Output, substitute_for};
 use crate::guest::Guest;
@@ -72,7 +72,7 @@ pub(crate) async fn await_ready(
 impl Turn {
     /// For a sandbox that has just booted.
     pub(super) fn watch_readiness(&self, live: Arc<Live>, guest: Guest) {
-        let record = self.record();
+        let (engine, record) = (self.engine.clone(), self.record());
         let mut awaited = record.services.clone();
         awaited.retain(|_, service| service.ready.is_some() && self.engine.starts(service));
         let Some(Ok(env)) = (!awaited.is_empty()).then(|| self.env()) else { return live.ready.cancel() };
@@ -80,7 +80,7 @@ impl Turn {
             let waits = awaited.iter().map(|(name, service)| {
                 await_ready(
                     &guest,
-                    service_spec(name, service, &record.profile, env.clone()),
+                    engine.service_spec(&record.team, (name, service), &record.profile, env.clone()),
                     service,
                     READY_AFTER_BOOT,
                 )

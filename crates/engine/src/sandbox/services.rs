@@ -16,9 +16,9 @@ use super::turn::Turn;
 use super::{Attachment, NewCommand, Output, Sandbox, journal, substitute_for};
 use crate::admission::{check_name, require};
 use crate::guest::Guest;
-use crate::model::{Command, CommandId, Profile, Service};
+use crate::model::{Command, CommandId, Profile, Service, TeamId};
 use crate::registry::Live;
-use crate::{Error, ErrorKind, Result};
+use crate::{Engine, Error, ErrorKind, Result};
 
 const MAX_SERVICES: usize = 32;
 const FIRST_DELAY: Duration = Duration::from_millis(250);
@@ -73,12 +73,12 @@ impl Sandbox {
             argv: run.argv,
             cwd: run.cwd,
             user: run.user,
-            env: run.env,
+            sealed_env: None,
             ready: None,
         };
         // One from a template keeps what only a template can give it, when it is restarted.
         if let Some(old) = self.record().services.get(&name).filter(|old| old.argv == service.argv) {
-            (service.env, service.ready) = (old.env.clone(), old.ready.clone());
+            (service.sealed_env, service.ready) = (old.sealed_env.clone(), old.ready.clone());
         }
         self.change_service(name, Some(service)).await
     }
@@ -117,7 +117,8 @@ impl Sandbox {
     }
 
     async fn start_service(&self, guest: &Guest, name: &str, service: &Service) -> Result<Attachment> {
-        let spec = service_spec(name, service, &self.record().profile, self.env()?);
+        let record = self.record();
+        let spec = self.engine.service_spec(&record.team, (name, service), &record.profile, self.env()?);
         attachment(guest.begin(&Request::Start { spec, until: Until::Exit }).await?).await
     }
 }
@@ -143,25 +144,30 @@ pub(crate) fn revision_of(declaration: serde_json::Value) -> CommandId {
     crate::requests::fingerprint(declaration)[..16].parse().unwrap_or_else(|_| CommandId::random())
 }
 
-pub(crate) fn service_spec(
-    name: &str,
-    service: &Service,
-    profile: &Profile,
-    sandbox_env: Env,
-) -> CommandSpec {
-    let Service { revision, argv, cwd, user, env, .. } = service.clone();
-    CommandSpec {
-        id: CommandId::random().to_string(),
-        substitute: substitute_for(&argv),
-        argv,
-        workdir: profile.workdir.clone(),
-        sandbox_env,
-        env,
-        cwd,
-        user: user.or(profile.user.clone()),
-        tag: Some(revision.to_string()),
-        service: Some(name.into()),
-        ..CommandSpec::default()
+impl Engine {
+    pub(crate) fn service_spec(
+        &self,
+        team: &TeamId,
+        (name, service): (&str, &Service),
+        profile: &Profile,
+        sandbox_env: Env,
+    ) -> CommandSpec {
+        let Service { revision, argv, cwd, user, sealed_env, .. } = service.clone();
+        // After a recovery without the master key it runs without them, as commands do.
+        let env = sealed_env.and_then(|sealed| self.keys.unseal(team, &sealed).ok()).unwrap_or_default();
+        CommandSpec {
+            id: CommandId::random().to_string(),
+            substitute: substitute_for(&argv),
+            argv,
+            workdir: profile.workdir.clone(),
+            sandbox_env,
+            env,
+            cwd,
+            user: user.or(profile.user.clone()),
+            tag: Some(revision.to_string()),
+            service: Some(name.into()),
+            ..CommandSpec::default()
+        }
     }
 }
 

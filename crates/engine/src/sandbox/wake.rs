@@ -156,7 +156,10 @@ impl Turn {
                 .or_else(|error| if error.kind == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
         }
         let restored = match self.record().memory.clone() {
-            Some(image) => Some(self.restore(&plan, image).await?),
+            Some(image) => {
+                self.engine.await_buckets(&self.record()).await?;
+                Some(self.restore(&plan, image).await?)
+            }
             None => None,
         };
         // A loss is recorded only with the boot. If that fails too, the host is at fault, and the image is kept.

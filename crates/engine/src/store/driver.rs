@@ -10,7 +10,7 @@ use hibernal_store::{Subject, SubjectKind};
 use tokio::sync::Semaphore;
 
 use super::ledger::{Ledger, Pace};
-use super::{Care, Standing, of_sandbox, upkeep};
+use super::{Care, Standing, of_sandbox, of_volume, upkeep};
 use crate::model::{self, Event, EventKind, Reason, State};
 use crate::{Engine, Sandbox};
 
@@ -47,11 +47,21 @@ impl Engine {
     /// Starts to watch a sandbox that has outlived an earlier server, and returns whether it has to be held.
     pub(crate) async fn watch_again(&self, sandbox: &Sandbox) -> bool {
         let record = sandbox.record();
-        let Some(subject) = of_sandbox(&record).filter(|_| self.saver.store.is_some()) else { return false };
-        let ledger = self.saver.ledger(&subject);
-        ledger.forget_when_clean();
-        self.look_at(&subject, sandbox).await;
-        self.max_lag(&record).is_some_and(|most| ledger.lag() >= most)
+        if self.saver.store.is_none() {
+            return false;
+        }
+        if let Some(subject) = of_sandbox(&record) {
+            self.saver.ledger(&subject).forget_when_clean();
+            self.look_at(&subject, sandbox).await;
+        }
+        if record.writable_volumes().next().is_some() {
+            record
+                .writable_volumes()
+                .for_each(|id| self.saver.ledger(&of_volume(&record.team, id)).forget_when_clean());
+            self.poll_volumes().await;
+        }
+        let ledgers = self.saver.ledgers_of(&record);
+        self.max_lag(&record).is_some_and(|most| ledgers.iter().any(|ledger| ledger.lag() >= most))
     }
 
     /// Finds the lag of those that an earlier server left unsaved and asleep.
@@ -200,6 +210,12 @@ impl Engine {
             });
             all.iter().map(|(subject, ledger)| (subject.clone(), ledger.clone())).collect()
         };
+        // An ephemeral sandbox has no saves of its own, but its volumes do.
+        for cell in self.registry.cells().into_iter().filter(|_| !volumes.is_empty()) {
+            if !cell.record().is_persistent() && cell.record().writable_volumes().next().is_some() {
+                pause = self.hold_if_late(&Sandbox::new(self, cell)).map_or(pause, |left| left.min(pause));
+            }
+        }
         let may_write = self.saver.standing.borrow().generation().is_ok();
         for (subject, ledger) in ledgers {
             let sandbox = watched.get(&subject);

@@ -79,8 +79,12 @@ impl Ledger {
         *marked = (*marked).max(Some(at));
     }
 
+    /// Does nothing once a disk is watched.
     pub(super) fn forget_when_clean(&self) {
-        self.state.lock().clean_at = None;
+        let mut state = self.state.lock();
+        if state.saved.is_none() {
+            state.clean_at = None;
+        }
     }
 
     pub(super) fn watches(&self, disk: SubvolumeId) -> bool {

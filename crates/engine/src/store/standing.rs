@@ -110,6 +110,10 @@ impl Saver {
         if matches!(*standing, Standing::Fenced(_)) { standing.generation().map(drop) } else { Ok(()) }
     }
 
+    pub(crate) fn knows_standing(&self) -> bool {
+        self.store.is_none() || !matches!(*self.standing.borrow(), Standing::Unknown(_))
+    }
+
     /// Whether another server may be running this sandbox.
     pub(crate) fn has_lost(&self, record: &model::Sandbox) -> bool {
         matches!(*self.standing.borrow(), Standing::Fenced(at) if record.is_persistent() && record.created_at < at)

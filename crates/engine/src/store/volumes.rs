@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use super::driver::LONGEST_FOR_MARKS;
 use super::ledger::Pace;
 use super::{Recovered, VolumeSave, definition, of_volume, stand_ins};
-use crate::model::{SubvolumeId, Volume, VolumeId};
-use crate::{Engine, Result};
+use crate::model::{Depth, SubvolumeId, Volume, VolumeId};
+use crate::{Engine, Result, Sandbox};
 
 impl Engine {
     pub(super) async fn volume_for(&self, subject: &Subject) -> Result<Option<Volume>> {
@@ -66,6 +66,12 @@ impl Engine {
         report: &mut Recovered,
     ) -> Result<()> {
         let VolumeSave { volume } = definition(address, commit)?;
+        // They would go on with the old copy. This comes before the lock, for which one that wakes may be waiting.
+        for cell in self.registry.cells().into_iter().filter(|cell| replaces && cell.live().is_some()) {
+            if cell.record().volumes().any(|(id, _)| *id == volume.id) {
+                Sandbox::new(self, cell).pause(Depth::Stopped).await?;
+            }
+        }
         let (_alone, here) =
             (self.volume_locks.lock(volume.id.clone()).await, self.catalog.volume(&volume.id).await?);
         if here.is_some() && !replaces {

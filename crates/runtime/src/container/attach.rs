@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use rustix::mount::{self, MountAttrFlags, MountFlags, OpenTreeFlags};
+use rustix::mount::{self, MountAttrFlags, MountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, ThreadNameSpaceType, UnshareFlags};
 
@@ -18,14 +18,14 @@ use crate::{Mount, Source};
 const STAGE: &str = "/dev";
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) async fn attach(guest: OwnedFd, mount: &Mount) -> Result<()> {
-    let mut helper = tokio::process::Command::from(helper::command(helper::ATTACH, mount)?);
+pub(super) async fn attach(guest: OwnedFd, mount: &Mount, replaces: bool) -> Result<()> {
+    let mut helper = tokio::process::Command::from(helper::command(helper::ATTACH, &(mount, replaces))?);
     let output = tokio::time::timeout(PATIENCE, helper.stdin(guest).kill_on_drop(true).output()).await;
     helper::answer(output.context("it took too long")??).map(drop)
 }
 
 /// Its stdin is the guest's pidfd.
-pub(super) fn run(wanted: Mount) -> Result<()> {
+pub(super) fn run((wanted, replaces): (Mount, bool)) -> Result<()> {
     let enter = |namespace| thread::move_into_thread_name_spaces(rustix::stdio::stdin(), namespace);
     // SAFETY: only unsharing the descriptor table could invalidate anything.
     let unshare = || unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) };
@@ -43,6 +43,10 @@ pub(super) fn run(wanted: Mount) -> Result<()> {
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
     thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
     enter(ThreadNameSpaceType::MOUNT)?;
+    if replaces {
+        // It fails only if nothing is there.
+        _ = mount::unmount(&wanted.target, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+    }
     rustix::process::umask(Mode::from_raw_mode(0o022));
     fs::create_dir_all(&wanted.target).context("cannot make that directory")?;
     // A memory image knows a mount by its real path.

@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -14,13 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::MountAttrFlags;
+use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::{Cgroup, Hierarchies};
-use super::{ROOT_ID, helper, mounts};
+use super::{ROOT_ID, helper, mount_table, mounts};
 use crate::{Source, Wiring};
 
 /// Tells these cgroups from those of sandboxes.
@@ -28,6 +30,8 @@ pub(super) const PREFIX: &str = "bucket-";
 const MEMORY: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(10);
+const COMPLAINT: usize = 500;
+const LONGEST_LOG: u64 = 1 << 20;
 const REMOTE: &str = "bucket";
 /// These are in the cache's directory.
 const MOUNT_POINT: &str = "mount";
@@ -77,12 +81,10 @@ impl Buckets {
 
     /// `None` unless its rclone is running, and has mounted the bucket.
     pub fn find(&self, id: u64, cache: &Path) -> Option<Source> {
-        let has_mounted = |pid: &i32| {
-            let table = fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-            let ending = format!("/{id:012x}/{MOUNT_POINT} ");
-            String::from_utf8_lossy(&table).lines().any(|line| line.contains(&ending))
-        };
-        let process = self.cgroup(id).workload().into_iter().map(|pid| pid.as_raw_pid()).find(has_mounted)?;
+        let ending = format!("{id:012x}/{MOUNT_POINT}");
+        let has_mounted =
+            |pid: &Pid| mount_table::of(*pid).iter().any(|mounted| mounted.at.ends_with(&ending));
+        let process = self.cgroup(id).workload().into_iter().find(has_mounted)?.as_raw_pid();
         Some(Source { process: Some(process), base: cache.join(MOUNT_POINT), below: PathBuf::new() })
     }
 
@@ -112,8 +114,9 @@ impl Buckets {
                 .into_iter()
                 .flatten(),
         );
-        let mut child =
-            command.stdin(Stdio::piped()).stderr(File::create(cache.join(LOG))?).process_group(0).spawn()?;
+        let log = File::options().create(true).append(true).open(cache.join(LOG))?;
+        log.set_len(0)?;
+        let mut child = command.stdin(Stdio::piped()).stderr(log).process_group(0).spawn()?;
         let (mut output, mut input) =
             child.stdout.take().zip(child.stdin.take()).context("the helper has no pipes")?;
         // It closes its output once it has its namespaces, and then waits for its input.
@@ -131,7 +134,7 @@ impl Buckets {
             }
             tokio::time::sleep(POLL).await;
         }
-        bail!("{:.500}", Self::complaint(&cache))
+        bail!(Self::complaint(&cache))
     }
 
     pub async fn stop(&self, id: u64) -> Result<()> {
@@ -141,15 +144,21 @@ impl Buckets {
 
     /// The last thing that its rclone has said.
     pub fn complaint(cache: &Path) -> String {
-        let log = String::from_utf8_lossy(&fs::read(cache.join(LOG)).unwrap_or_default()).into_owned();
-        log.split_whitespace()
-            .rev()
-            .take(60)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .rev()
-            .collect::<Vec<_>>()
-            .join(" ")
+        let mut tail = [0; COMPLAINT];
+        let read = |log: File| log.read_at(&mut tail, log.metadata()?.len().saturating_sub(COMPLAINT as u64));
+        let count = File::open(cache.join(LOG)).and_then(read).unwrap_or_default();
+        String::from_utf8_lossy(&tail[..count]).split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    /// Whether the bucket has answered, with a refusal that trying again will not change. rclone has no exit code for it.
+    pub fn is_refusal(complaint: &str) -> bool {
+        ["status code: 4", "StatusCode: 4", "not found"].iter().any(|sign| complaint.contains(sign))
+    }
+
+    /// The log shares the cache's quota.
+    pub fn trim_log(cache: &Path) -> io::Result<()> {
+        let log = File::options().append(true).open(cache.join(LOG))?;
+        if log.metadata()?.len() > LONGEST_LOG { log.set_len(0) } else { Ok(()) }
     }
 
     /// The files whose changes are not in the bucket, by their paths there. Blocks.
@@ -210,6 +219,7 @@ pub(super) fn run(job: Job) -> Result<Infallible> {
         "--vfs-cache-poll-interval=5s",
         "--dir-cache-time=5s",
         "--buffer-size=4M",
+        "--timeout=30s",
     ]);
     Err(mount.args([format!("--uid={ROOT_ID}"), format!("--gid={ROOT_ID}")]).exec()).with_context(missing)
 }

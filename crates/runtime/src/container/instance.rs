@@ -22,7 +22,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
-use super::{Shared, attach, launch, mounts, processes};
+use super::{Shared, attach, launch, mount_table, mounts, processes};
 use crate::{Instance, Limits, Mount, Usage};
 
 const CRIU_MEMORY: u64 = 256 << 20;
@@ -153,22 +153,20 @@ impl Instance for Container {
     }
 
     async fn attach(&self, mount: &Mount) -> Result<()> {
-        let mut table = Vec::new();
-        std::io::Read::read_to_end(&mut std::fs::File::from(self.open("mountinfo")?), &mut table)?;
-        let is_there = |line: &str| line.split(' ').nth(4).is_some_and(|at| Path::new(at) == mount.target);
-        match String::from_utf8_lossy(&table).lines().any(is_there) {
+        match mount_table::of(self.pid).iter().any(|mounted| mounted.at == mount.target) {
             true => Ok(()),
-            false => attach::attach(self.pidfd.get_ref().try_clone()?, mount).await,
+            false => attach::attach(self.pidfd.get_ref().try_clone()?, mount, false).await,
         }
     }
 
+    async fn replace(&self, mount: &Mount) -> Result<()> {
+        attach::attach(self.pidfd.get_ref().try_clone()?, mount, true).await
+    }
+
     fn open_files(&self) -> Vec<PathBuf> {
-        let tables = self
-            .cgroup
-            .workload()
-            .into_iter()
-            .flat_map(|pid| std::fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid())));
-        tables.flatten().flatten().flat_map(|descriptor| descriptor.path().read_link()).collect()
+        let mut buckets = mount_table::of(self.pid);
+        buckets.retain(|mounted| mounted.is_fuse);
+        self.cgroup.workload().into_iter().flat_map(|pid| mount_table::open_files(pid, &buckets)).collect()
     }
 
     async fn connect(&self) -> Result<tokio::net::UnixStream> {
@@ -218,6 +216,11 @@ impl Instance for Container {
     }
 
     async fn set_limits(&self, limits: Limits) -> Result<()> {
+        // One that may mount could have put a folder of the host's in the place of /dev/shm.
+        if self.cgroup.is_delegated() {
+            let cpus = self.shared.cpus.assign(self.cgroup.name(), limits.cpus);
+            return self.with_cgroup(move |cgroup| cgroup.set_limits(limits, &cpus)).await;
+        }
         self.with_cgroup(self.limiter(limits)?).await
     }
 

@@ -10,6 +10,7 @@ mod helper;
 mod instance;
 mod launch;
 
+mod mount_table;
 mod mounts;
 mod processes;
 mod restore;

@@ -3,10 +3,12 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -19,14 +21,45 @@ pub(super) fn remove(directory: &Path) -> Result<()> {
     })
 }
 
-/// Each comes before those below it.
-pub(super) fn with_descendants(directory: &Path) -> Vec<PathBuf> {
-    let found = walkdir::WalkDir::new(directory).into_iter().filter_entry(|entry| entry.file_type().is_dir());
-    found.flatten().map(walkdir::DirEntry::into_path).collect()
+/// Calls `down` for each cgroup below `top` before those below it, and `up` after them. It goes by descriptor, since a
+/// sandbox can nest its own beyond the length of any path.
+pub(super) fn walk(
+    top: &Path,
+    mut down: impl FnMut(&Path) -> Result<()>,
+    mut up: impl FnMut(&Path) -> Result<()>,
+) -> Result<()> {
+    let at = |directory: &File| PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+    let children = |directory: &File| -> Vec<_> {
+        let entries = fs::read_dir(at(directory)).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| entry.file_name())
+            .collect()
+    };
+    let Ok(mut here) = File::open(top) else { return Ok(()) };
+    let (mut pending, mut above) = (children(&here), Vec::new());
+    loop {
+        if let Some(name) = pending.pop() {
+            let Ok(below) = File::open(at(&here).join(&name)) else { continue };
+            here = below;
+            down(&at(&here))?;
+            above.push((name, std::mem::replace(&mut pending, children(&here))));
+        } else if let Some((name, siblings)) = above.pop() {
+            (here, pending) = (File::open(at(&here).join(".."))?, siblings);
+            up(&at(&here).join(name))?;
+        } else {
+            return Ok(());
+        }
+    }
 }
 
 pub(super) fn remove_all(directory: &Path) -> Result<()> {
-    with_descendants(directory).iter().rev().try_for_each(|directory| remove(directory))
+    walk(directory, |_| Ok(()), remove).and_then(|()| remove(directory))
+}
+
+pub(super) fn processes(directory: &Path) -> Vec<Pid> {
+    let list = read(directory.join("cgroup.procs")).unwrap_or_default();
+    list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
 }
 
 pub(super) fn wait_until(what: impl Display, mut done: impl FnMut() -> Result<bool>) -> Result<()> {

@@ -1,10 +1,18 @@
 //! Freezing and thawing, and ending processes that may be frozen.
 
+use std::path::Path;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use rustix::process::{Pid, Signal};
 
-use super::control::{read, wait_until, with_descendants, write};
+use super::control::{processes, read, wait_until, walk, write};
 use super::{Cgroup, GUEST, WORK};
+use crate::container::mount_table;
+
+/// A process that waits for a bucket cannot be frozen until that answers. Nor can it run, as it freezes on its way out
+/// of the kernel, so after this long it counts as frozen.
+const BUCKET_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Cgroup {
     fn switch(&self, part: &str, frozen: bool) -> Result<()> {
@@ -13,11 +21,15 @@ impl Cgroup {
     }
 
     fn freeze_part(&self, part: &str) -> Result<()> {
+        let began = Instant::now();
+        let has_bucket =
+            || self.guest().is_some_and(|guest| mount_table::of(guest).iter().any(|it| it.is_fuse));
         let frozen = wait_until("the workload to freeze", || {
             // v1 has no event for this, and can miss a process unless asked again.
             self.switch(part, true)?;
             let state = read(self.file(part, "freezer.state", "cgroup.events"))?;
-            Ok(state.lines().any(|line| line == self.pick("FROZEN", "frozen 1")))
+            Ok(state.lines().any(|line| line == self.pick("FROZEN", "frozen 1"))
+                || (part == WORK && began.elapsed() > BUCKET_PATIENCE && has_bucket()))
         });
         frozen.or_else(|error| self.switch(part, false).and(Err(error)))
     }
@@ -73,12 +85,12 @@ impl Cgroup {
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
         // Those that Docker has made may be frozen by themselves.
-        for own in with_descendants(&self.freezer().join(WORK)).iter().skip(1) {
-            let listed = read(own.join("cgroup.procs")).unwrap_or_default();
-            let pids = listed.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
-            pids.for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
+        let end = |own: &Path| {
+            processes(own).into_iter().for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
             drop(write(own.join(self.pick("freezer.state", "cgroup.freeze")), self.pick("THAWED", "0")));
-        }
+            Ok(())
+        };
+        walk(&self.freezer().join(WORK), end, |_| Ok(()))?;
         let exists = |part: &&str| self.file(part, "freezer.state", "cgroup.freeze").exists();
         ["", WORK].into_iter().filter(exists).try_for_each(|part| self.switch(part, false))
     }

@@ -14,7 +14,7 @@ mod hierarchies;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use self::control::{field, read, remove_all, with_descendants, write};
+use self::control::{field, read, remove_all, walk, write};
 pub(super) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
 use super::user_namespace::ROOT_ID;
@@ -137,6 +137,10 @@ impl Cgroup {
         Ok(())
     }
 
+    pub(super) fn is_delegated(&self) -> bool {
+        self.freezer().join(MAIN).exists()
+    }
+
     /// Moves this process into `work`, for a program that is no sandbox.
     pub(super) fn join(&self) -> Result<()> {
         self.directories().try_for_each(|top| write(top.join(WORK).join("cgroup.procs"), 0))
@@ -193,19 +197,19 @@ impl Cgroup {
 
     fn set_cpus(&self, list: &str) -> Result<()> {
         let own = self.file(WORK, "cpuset.cpus", "cpuset.cpus");
-        let below = if self.hierarchies.v2 { Vec::new() } else { with_descendants(&own.with_file_name("")) };
         // On v1 no set may ever exceed its parent's, so all are widened from the top, and narrowed from the bottom.
-        if below.len() > 1 {
+        if !self.hierarchies.v2 && self.is_delegated() {
             let both = format!("{},{list}", read(&own)?.trim());
-            below.iter().try_for_each(|directory| write(directory.join("cpuset.cpus"), &both))?;
-            below.iter().rev().try_for_each(|directory| write(directory.join("cpuset.cpus"), list))?;
+            write(&own, &both)?;
+            let set = |directory: &Path, list: &str| write(directory.join("cpuset.cpus"), list);
+            walk(&own.with_file_name(""), |below| set(below, &both), |below| set(below, list))?;
         }
         write(own, list)
     }
 
     /// The file that counts out-of-memory kills, and then the way into `work`.
     pub(super) fn descriptors_for_guest(&self) -> io::Result<Vec<File>> {
-        let part = if self.freezer().join(MAIN).exists() { MAIN } else { WORK };
+        let part = if self.is_delegated() { MAIN } else { WORK };
         let doors = self.directories().map(|directory| match self.hierarchies.v2 {
             true => File::open(directory.join(part)),
             false => File::options().write(true).open(directory.join(part).join("tasks")),
@@ -239,17 +243,22 @@ impl Cgroup {
 
     /// v1 counts a kill only in the cgroup of its victim.
     fn counting_part(&self) -> &'static str {
-        if !self.hierarchies.v2 && self.freezer().join(MAIN).exists() { MAIN } else { WORK }
+        if !self.hierarchies.v2 && self.is_delegated() { MAIN } else { WORK }
     }
 
     fn processes(&self, part: &str) -> Vec<Pid> {
-        let list = self.directories().next().and_then(|top| read(top.join(part).join("cgroup.procs")).ok());
-        list.unwrap_or_default().lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+        control::processes(&self.freezer().join(part))
     }
 
-    /// Without those in cgroups that the sandbox has made.
     pub(super) fn workload(&self) -> Vec<Pid> {
-        [self.processes(WORK), self.processes(MAIN)].concat()
+        let mut all = self.processes(WORK);
+        let add = |below: &Path| {
+            all.extend(control::processes(below));
+            Ok(())
+        };
+        // It fails only for a cgroup that has gone.
+        drop(walk(&self.freezer().join(WORK), add, |_| Ok(())));
+        all
     }
 
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.

@@ -5,6 +5,7 @@
 mod rpc;
 pub(super) mod stage;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use tokio::task::spawn_blocking;
 
 use self::rpc::{Connection, Options};
 use super::cgroup::Cgroup;
-use super::{helper, mounts, user_namespace};
+use super::{helper, mount_table, mounts, user_namespace};
 use crate::{Layers, Mount};
 
 static PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-criu-plugin"));
@@ -36,6 +37,36 @@ struct Manifest {
     kernel: String,
     /// The hash of the guest's program, which the image maps.
     guest: String,
+    /// Each mount from outside, with whether it is read-only. CRIU brings it back so, whatever its source is then.
+    attached: BTreeMap<PathBuf, bool>,
+}
+
+impl Manifest {
+    fn read(image: &Path) -> Result<Self> {
+        let manifest = fs::read(image.join(MANIFEST)).context("the image has no manifest")?;
+        let manifest: Manifest =
+            serde_json::from_slice(&manifest).context("the image's manifest is damaged")?;
+        ensure!(
+            manifest.format == FORMAT,
+            "the image has format {}, which needs a newer Hibernal",
+            manifest.format
+        );
+        ensure!(manifest.runtime == RUNTIME, "the image is of the runtime {:?}", manifest.runtime);
+        ensure!(
+            manifest.guest.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            "the image's manifest is damaged"
+        );
+        Ok(manifest)
+    }
+
+    fn check_mounts(&self, attached: &[Mount]) -> Result<()> {
+        for (at, read_only) in &self.attached {
+            let manner = if *read_only { "read-only" } else { "writable" };
+            let fits = attached.iter().any(|mount| mount.target == *at && mount.read_only == *read_only);
+            ensure!(fits, "the image needs a {manner} mount at {at:?}");
+        }
+        Ok(())
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -101,9 +132,12 @@ impl Criu {
         attached: &[PathBuf],
     ) -> Result<()> {
         let (manifest, proc) = (image.join(MANIFEST), PathBuf::from(format!("/proc/{}", guest.as_raw_pid())));
+        let targets = attached.to_vec();
         let watch_search_paths = spawn_blocking(move || {
-            let guest = guest_of(&proc)?;
-            let contents = Manifest { format: FORMAT, runtime: RUNTIME.into(), kernel: kernel(), guest };
+            let mounted = mount_table::of(guest).into_iter().filter(|mounted| targets.contains(&mounted.at));
+            let (guest, attached) = (guest_of(&proc)?, mounted.map(|it| (it.at, it.read_only)).collect());
+            let contents =
+                Manifest { format: FORMAT, runtime: RUNTIME.into(), kernel: kernel(), guest, attached };
             fs::write(manifest, serde_json::to_vec(&contents)?)?;
             top_directories(&proc.join("root"))
         });
@@ -131,19 +165,7 @@ impl Criu {
 
     /// Fails for an image that this server cannot restore. Blocks.
     pub(super) fn guest_for(&self, image: &Path) -> Result<PathBuf> {
-        let manifest = fs::read(image.join(MANIFEST)).context("the image has no manifest")?;
-        let manifest: Manifest =
-            serde_json::from_slice(&manifest).context("the image's manifest is damaged")?;
-        ensure!(
-            manifest.format == FORMAT,
-            "the image has format {}, which needs a newer Hibernal",
-            manifest.format
-        );
-        ensure!(manifest.runtime == RUNTIME, "the image is of the runtime {:?}", manifest.runtime);
-        ensure!(
-            manifest.guest.bytes().all(|byte| byte.is_ascii_hexdigit()),
-            "the image's manifest is damaged"
-        );
+        let manifest = Manifest::read(image)?;
         let guest = self.guests.join(&manifest.guest);
         ensure!(guest.is_file(), "the image needs {}, which is missing", guest.display());
         if manifest.kernel != kernel() {
@@ -160,8 +182,12 @@ impl Criu {
         image: &crate::Image,
         attached: &[Mount],
     ) -> Result<Run> {
-        let (this, directory) = (self.clone(), image.directory.clone());
-        let guest = spawn_blocking(move || this.guest_for(&directory)).await??;
+        let (this, directory, wanted) = (self.clone(), image.directory.clone(), attached.to_vec());
+        let guest = spawn_blocking(move || {
+            Manifest::read(&directory)?.check_mounts(&wanted)?;
+            this.guest_for(&directory)
+        })
+        .await??;
         let (mount_points, sources): (Vec<_>, Vec<_>) = borrowed(cgroup, &guest).unzip();
         let external =
             |(index, at): (usize, &PathBuf)| format!("mnt[{}]:{}", at.display(), stage::source(index));

@@ -72,7 +72,7 @@ impl Selection {
                 all.push(Found { files: files.collect::<Result<_, _>>()?, named, real });
             }
         }
-        ensure!(!all.is_empty(), "nothing in the source matches {:?}", self.0);
+
         Ok(all)
     }
 }
@@ -211,7 +211,7 @@ impl Copy {
 
 /// False for a file that is no tar.
 fn unpack(file: &Path, directory: &Path, owner: &User) -> Result<bool> {
-    let Ok((mut input, _)) = niffler::get_reader(Box::new(io::BufReader::new(File::open(file)?))) else {
+    let Ok(mut input) = super::meter::decompress(File::open(file)?, true) else {
         return Ok(false);
     };
     let mut head = [0; 512];

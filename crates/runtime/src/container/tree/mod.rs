@@ -7,6 +7,7 @@ mod copy;
 pub mod export;
 mod layer;
 mod member;
+mod meter;
 pub(super) mod unpack;
 
 use std::fs::{self, File};

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tar::Archive;
 
 use super::member::Members;
-use super::{Input, Refusal, confine, export, prepare, run_helper};
+use super::{Input, Refusal, confine, export, meter, prepare, run_helper};
 use crate::container::{helper, mounts};
 use crate::{Layers, Mode};
 
@@ -63,7 +63,9 @@ pub(in crate::container) fn run(job: Unpack) -> Result<()> {
     if !confine(&job.root)? {
         return Ok(());
     }
-    let (input, _) = niffler::get_reader(Box::new(io::stdin().lock())).ok().context(NO_TAR)?;
+    // A sandbox's own files may well be all zeros.
+    let is_bounded = matches!(job.other, Otherwise::TakeAsTemplate | Otherwise::Keep);
+    let input = meter::decompress(io::stdin().lock(), is_bounded).ok().context(NO_TAR)?;
     let mut archive = Archive::new(input);
     let directory =
         if let Otherwise::LayOver(_, directory) = &job.other { directory.as_deref() } else { None };

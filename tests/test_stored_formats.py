@@ -39,7 +39,8 @@ def test_store_and_export_of_every_version_open_whole(hosts: Hosts, version: int
     host.cli("recover", f"--master-key={hosts.scratch}/master.key")
     assert exported(box := Box(host, "fixture")) == expected
     assert host.create(template="kept").read("/etc/kept") == b"kept\n"
-    assert host.create().read("/etc/deleted") == b"deleted\n"
+    assert host.create(template="base:stable").read("/etc/deleted") == b"deleted\n"
+    assert box.read("/data/deep/file") == b"on a volume"
 
     # New saves build on the old ones.
     box.write("/new", b"new")

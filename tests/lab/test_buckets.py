@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -65,7 +65,8 @@ def test_mount_survives_sleep_a_restart_and_a_reboot(it: Setting) -> None:
     it.bucket.write("set/input", b"123456")
     python = Python(box := it.create())
     python("file = open('/bucket/input', 'rb', 0)")
-    for expected, event in enumerate([box.pause, it.host.restart, lambda: box.pause("hibernated")], 1):
+    events: list[Callable[[], None]] = [box.pause, it.host.restart, lambda: box.pause("hibernated")]
+    for expected, event in enumerate(events, 1):
         event()
         assert python("int(file.read(1))") == expected
     box.pause("hibernated")
@@ -133,7 +134,7 @@ def test_public_endpoint_works_and_a_private_one_or_a_wrong_key_is_refused(
         ({"url": "s3://no-such-bucket"}, "not found"),
     ]:
         with pytest.raises(Refused, match=f"cannot mount.*{phrase}"):
-            it.create(**changes)
+            it.create(False, **changes)
     assert (it.host.list(), list(public.requests), it.rclones()) == ([], [], 0)
     assert it.create(endpoint=f"http://{NAME}:9000").read("/bucket/file") == b"text"
     public.close()

@@ -136,7 +136,9 @@ impl Engine {
     /// Returns once every file that the sandbox has written and closed so far is in its bucket.
     pub(crate) async fn flush_buckets(&self, sandbox: &Sandbox) -> Result<()> {
         let (record, began) = (sandbox.record(), Instant::now());
-        for mount in record.mounts.iter().filter(|mount| matches!(mount.source, MountSource::Bucket(_))) {
+        for mount in &record.mounts {
+            let MountSource::Bucket(bucket) = &mount.source else { continue };
+            let inside = |file: &Path| mount.path.join(file.strip_prefix(&bucket.location).unwrap_or(file));
             let id = cache_of(&record.id, &mount.path);
             let mut awaited = self.pending_uploads(id).await?;
             while !awaited.is_empty() {
@@ -147,7 +149,7 @@ impl Engine {
                 tokio::time::sleep(FLUSH_POLL).await;
                 let pending: std::collections::HashSet<_> =
                     self.pending_uploads(id).await?.into_iter().collect();
-                awaited.retain(|file| pending.contains(file) && !open.contains(&mount.path.join(file)));
+                awaited.retain(|file| pending.contains(file) && !open.contains(&inside(file)));
                 if let Some(file) = awaited
                     .first()
                     .filter(|_| began.elapsed() > FLUSH_PATIENCE || self.stopping.is_cancelled())
@@ -155,7 +157,7 @@ impl Engine {
                     let complaint = Buckets::complaint(&self.pool.top(Kind::Cache, id));
                     let message = format!(
                         "{:?} is not in its bucket yet, and is still being tried. {complaint}",
-                        mount.path.join(file)
+                        inside(file)
                     );
                     return Err(Error::new(ErrorKind::Unavailable, message));
                 }

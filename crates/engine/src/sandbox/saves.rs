@@ -26,13 +26,18 @@ pub struct Saving {
 }
 
 impl Engine {
-    /// As last seen, which is at most half a second ago. `None` for a sandbox that is not saved.
+    /// As last seen, which is at most half a second ago. `None` for a sandbox of whose writes none is saved.
     pub async fn saving_of(&self, record: &model::Sandbox) -> Option<Saving> {
         self.saver.store().ok().filter(|_| !matches!(record.state, State::Purged { .. }))?;
-        let (subject, cell) = (store::of_sandbox(record)?, self.registry.find(&record.id));
+        let (subject, cell) = (store::of_sandbox(record), self.registry.find(&record.id));
+        if subject.is_none() && record.writable_volumes().next().is_none() {
+            return None;
+        }
         let stored = self.stored(record.disk).await.ok().flatten();
         Some(Saving {
-            last: stored.filter(|stored| stored.address.subject == subject).map(|stored| stored.address.save),
+            last: stored
+                .filter(|stored| Some(&stored.address.subject) == subject.as_ref())
+                .map(|stored| stored.address.save),
             lag: self.saver.lag_of(record).unwrap_or_default(),
             failure: self.saver.failure_of(record),
             is_held: cell.as_ref().and_then(|cell| cell.live()).is_some_and(|live| live.gate.is_held()),
@@ -84,9 +89,11 @@ impl Sandbox {
         self.engine.with_pool(move |pool| pool.capture(disk.0).map(|_| None)).await
     }
 
-    /// `None` for a sandbox that is not saved.
+    /// Like [`Engine::saving_of`], but after a look at the disk.
     pub async fn saving(&self) -> Option<Saving> {
-        self.engine.look_at(&self.subject().ok()?, self).await;
+        if let Ok(subject) = self.subject() {
+            self.engine.look_at(&subject, self).await;
+        }
         self.engine.saving_of(&self.record()).await
     }
 

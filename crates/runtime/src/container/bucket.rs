@@ -161,7 +161,7 @@ impl Buckets {
         if log.metadata()?.len() > LONGEST_LOG { log.set_len(0) } else { Ok(()) }
     }
 
-    /// The files whose changes are not in the bucket, by their paths there. Blocks.
+    /// The files whose changes are not in the bucket, each as `<bucket>/<key>`. Blocks.
     pub fn pending(cache: &Path) -> Vec<PathBuf> {
         #[derive(Deserialize)]
         struct Item {

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from e2b_code_interpreter import Context, Sandbox
+from e2b_code_interpreter.code_interpreter_sync import Sandbox
+from e2b_code_interpreter.models import Context
 
 from harness.server import Box, Server
 from harness.world import MIRROR, World
@@ -113,7 +114,8 @@ def first_result_after_a_boot(sandbox: Sandbox) -> float:
     sandbox.pause(keep_memory=False)
     rest()
     began = perf_counter()
-    return add_up(Sandbox.connect(sandbox.sandbox_id)) - began
+    sandbox.connect(timeout=3600)
+    return add_up(sandbox) - began
 
 
 def result_of_a_new_kernel(sandbox: Sandbox) -> float:

@@ -4,23 +4,36 @@ export PATH := $(CURDIR)/target/node/bin:$(HOME)/.cargo/bin:$(PATH):/usr/sbin:/s
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env "PATH=$(PATH)")
 VENV := target/venv
 BASE := target/base.tar
-# The server looks for it beside its own program.
-CRIU := target/release/criu
+# What the tests run. An optimised build takes as long to compile as they take to run.
+export BUILD ?= debug
 WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
 ISOLATED := $(SUDO) scripts/isolated.sh
 
-.PHONY: run build wheel test lint bench install-run install-test
+.PHONY: run build wheel test test-rust test-inputs lint bench install-run install-test
 
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
 
-build: install-run $(CRIU)
-	cargo build --release --locked --workspace
+build: build-release
 
-test: lint build $(BASE) target/busybox tests/js/node_modules target/langgraph target/registry target/mirror/made
-	cargo test --release --locked --workspace
+# The server looks for CRIU beside its own program.
+build-%: target/criu | install-run
+	cargo build $(if $(filter release,$*),--release) --locked --workspace
+	install --compare target/criu target/$*/criu
+
+# Downloads run beside the compiler.
+test: $(WHEEL) target/criu
+	$(MAKE) --jobs 2 alone-test-rust alone-test-inputs
 	$(if $(TESTS),$(ISOLATED) $(VENV)/bin/pytest $(TESTS),$(MAKE) --jobs 2 --keep-going --output-sync=none lane-1 lane-2)
+
+alone-%:
+	MAKEFLAGS= $(MAKE) $*
+
+test-rust: lint build-$(BUILD)
+	cargo test $(if $(filter release,$(BUILD)),--release) --locked --workspace
+
+test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph target/registry target/mirror/made
 
 # The tests wait much, so two halves run side by side, each in namespaces of its own.
 lane-%:
@@ -46,7 +59,7 @@ $(BASE): templates/base.sh | install-run
 	@mkdir -p $(@D)
 	$(SUDO) env DEBIAN_MIRROR="$$(scripts/debian-mirror.sh)" templates/base.sh $@
 
-$(CRIU): scripts/build-criu.sh | install-run
+target/criu: scripts/build-criu.sh | install-run
 	@scripts/install.sh criu
 	scripts/build-criu.sh $@
 

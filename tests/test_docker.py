@@ -85,7 +85,8 @@ def test_containers_stay_within_the_sandboxes_limits_and_pause_with_it(host: Hos
     host.cli("volume", "create", "data")
     mounts = [{"path": "/data", "read_only": True, "source": {"type": "volume", "name": "data"}}]
     box = host.create(template="with-image", memory_bytes=GIB // 4, mounts=mounts)
-    assert box.run("docker run --rm app dd if=/dev/zero of=/dev/null bs=400M count=1").code == 137
+    fill = "dd if=/dev/zero of=/dev/null bs=400M count=1 iflag=fullblock"
+    assert box.run(f"docker run --rm app {fill}").code == 137
     for script in [
         "mount -o remount,bind,rw /data",
         "echo 9999 | tee $(find /sys/fs/cgroup -maxdepth 3 -path '*/work/pids.max')",

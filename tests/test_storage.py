@@ -41,7 +41,8 @@ def test_template_files_can_be_renamed_and_deleted_for_one_sandbox_only(server: 
 def test_sandbox_cannot_make_a_subvolume_that_a_snapshot_would_miss(box: Box) -> None:
     create = """import fcntl, os
 fcntl.ioctl(os.open(".", os.O_RDONLY), 0x5000940E, bytearray(bytes(8) + b"nested".ljust(4088, bytes(1))))"""
-    assert b"Inappropriate ioctl" in box.run(f"python -c '{create}'", user="root").stderr
+    assert b"Function not implemented" in box.run(f"python -c '{create}'", user="root").stderr
+    assert box.run("test -e nested", user="root").code == 1
 
 
 def test_pool_is_fully_allocated_and_keeps_no_access_times(server: Server) -> None:

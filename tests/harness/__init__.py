@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = ROOT / "target/release/hibernal"
+BINARY = ROOT / "target" / os.environ.get("BUILD", "debug") / "hibernal"
 BASE = ROOT / "target/base.tar"
 MIB = 1 << 20
 GIB = 1 << 30

@@ -1,6 +1,6 @@
 #!/bin/bash
 # PID 1 of the VM: sets the machine up as systemd would, runs one stage of the tests, and reboots.
-# The kernel's command line sets $checkout and $stage.
+# The kernel's command line sets $checkout, $stage and $BUILD.
 # shellcheck disable=SC2154
 set -euo pipefail
 exec </dev/null >/dev/ttyS1 2>&1

@@ -39,7 +39,7 @@ boot() {
     timeout --foreground 30m qemu-system-x86_64 -nodefaults -no-user-config -display none -nic none -no-reboot \
         -machine q35 -accel tcg,thread=single -cpu Nehalem -smp 2 -m 3G \
         -kernel $lab/kernel/vmlinuz -initrd $lab/kernel/initramfs \
-        -append "console=ttyS0 loglevel=5 oops=panic panic=-1 cgroup_no_v1=all $speed $clock checkout=\"$PWD\" stage=$stage" \
+        -append "console=ttyS0 loglevel=5 oops=panic panic=-1 cgroup_no_v1=all $speed $clock checkout=\"$PWD\" stage=$stage BUILD=${BUILD:-debug}" \
         -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
         -drive "file=$work/disk.img,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \
         -serial "file:$log" -serial stdio </dev/null || fail "QEMU failed or ran out of time; see $log"

@@ -10,7 +10,7 @@ WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
 ISOLATED := $(SUDO) scripts/isolated.sh
 
-.PHONY: run build wheel test test-rust test-inputs lint bench install-run install-test
+.PHONY: run build build-debug build-release wheel test test-rust test-inputs lint bench install-run install-test
 
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
@@ -18,7 +18,7 @@ run: build $(BASE)
 build: build-release
 
 # The server looks for CRIU beside its own program.
-build-%: target/criu | install-run
+build-debug build-release: build-%: target/criu | install-run
 	cargo build $(if $(filter release,$*),--release) --locked --workspace
 	install --compare target/criu target/$*/criu
 
@@ -27,7 +27,7 @@ test: $(WHEEL) target/criu
 	$(MAKE) --jobs 2 alone-test-rust alone-test-inputs
 	$(if $(TESTS),$(ISOLATED) $(VENV)/bin/pytest $(TESTS),$(MAKE) --jobs 2 --keep-going --output-sync=none lane-1 lane-2)
 
-alone-%:
+alone-test-rust alone-test-inputs: alone-%:
 	MAKEFLAGS= $(MAKE) $*
 
 test-rust: lint build-$(BUILD)

@@ -113,6 +113,18 @@ def test_idle_costs_no_request_and_a_small_change_three_small_ones(hosts: Hosts)
         assert sum(len(request.body) for request in requests) < MIB
 
 
+def test_command_whose_end_was_seen_is_not_saved_as_running(hosts: Hosts) -> None:
+    box = (host := hosts.first()).create(save_interval_seconds=3600)
+    box.save()
+    for _ in range(20):
+        box.out("seq 100000; touch /file")
+        box.save()
+    commits = [
+        it.body for it in host.gateway.requests if it.method == "PUT" and "/saves/sandbox/" in it.target
+    ]
+    assert len(commits) >= 20 and [body for body in commits if b"seq 100000" in body] == []
+
+
 def test_small_change_to_a_large_file_reads_little_of_it_even_after_a_recovery(hosts: Hosts) -> None:
     def read() -> int:
         return int(Path(f"/proc/{host.process.pid}/io").read_text().split()[1])

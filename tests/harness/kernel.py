@@ -50,21 +50,25 @@ def inventory(scratch: Path) -> dict[str, list[str]]:
 
 
 def end_processes(owner: str) -> None:
-    for pid in processes(owner):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    for path in cgroups(owner):
-        if (path / "freezer.state").exists():
-            (path / "freezer.state").write_text("THAWED")
+    """A launch that was under way adds processes after the server's death, so one round is not enough."""
 
-    until(lambda: not processes(owner))
+    def ended() -> bool:
+        for pid in processes(owner):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for path in cgroups(owner):
+            if (path / "freezer.state").exists():
+                (path / "freezer.state").write_text("THAWED")
+        return not processes(owner)
+
+    until(ended)
 
 
 def wipe(directory: Path, owner: str) -> None:
     """Takes from the kernel all that a dead server has left there."""
-    end_processes(owner)
 
     def emptied() -> bool:
+        end_processes(owner)
         for path in cgroups(owner):
             with suppress(OSError):
                 path.rmdir()

@@ -57,12 +57,12 @@ class Server:
         self.process: subprocess.Popen[bytes]
 
     def launch(self, *flags: str, crash_at: str = "") -> None:
-        """Returns as soon as the server answers."""
+        """Returns as soon as the server answers, or has crashed as it was asked to."""
         command = [str(BINARY), "serve", f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
         env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at} | self.variables
         with self.log.open("ab") as log:
             self.process = subprocess.Popen([*command, *self.flags, *flags], env=env, stderr=log)
-        until(self._is_up, 120)
+        until(lambda: self._is_up(may_crash=bool(crash_at)), 120)
 
     def start(self, *flags: str, crash_at: str = "") -> None:
         self.launch(*flags, crash_at=crash_at)
@@ -70,8 +70,10 @@ class Server:
         with suppress(httpx.TransportError):
             self.call("GET", "status")
 
-    def _is_up(self) -> bool:
-        if self.process.poll() is not None:
+    def _is_up(self, may_crash: bool) -> bool:
+        if (status := self.process.poll()) is not None:
+            if may_crash and status == -signal.SIGKILL:
+                return True
             raise RuntimeError(f"the server ended:\n{self.log.read_text()[-2000:]}")
         try:
             return self.http.get("/health").is_success

@@ -24,7 +24,7 @@ const TRIM_OUTPUT_EVERY: u64 = 1 << 20;
 const KEPT_ARGV_BYTES: usize = 4096;
 /// More than a guest remembers.
 const KNOWN_COMMANDS: u32 = 2000;
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Runs until the connection ends.
 pub(super) async fn follow(sandbox: Sandbox, live: Arc<Live>, guest: Guest) {

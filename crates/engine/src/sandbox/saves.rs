@@ -6,7 +6,7 @@ use std::time::Duration;
 use hibernal_catalog::Change;
 use hibernal_store::{Address, Subject};
 
-use super::{Point, Sandbox};
+use super::{Point, Sandbox, journal};
 use crate::model::{self, MemoryImage, State};
 use crate::snapshots::Seed;
 use crate::store::{self, Care, SandboxSave};
@@ -70,6 +70,8 @@ impl Sandbox {
         self.present_record()?;
         let subject = self.subject()?;
         self.flush_mounts().await?;
+        // Or a command whose end the caller has seen could be saved as running.
+        drop(tokio::time::timeout(journal::PATIENCE, journal::catch_up(self)).await);
         let saved = self.engine.save_now(subject, Care::Usual).await?;
         saved.map(|address| address.save).ok_or_else(|| Error::no_sandbox(self.id()))
     }

@@ -1,9 +1,12 @@
 """The server dies; sandboxes do not."""
 
+import fcntl
 import os
 import signal
+import socket
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -171,6 +174,29 @@ def test_second_server_on_one_data_directory_is_refused(server: Server, box: Box
     command = [BINARY, "serve", "--data-dir", server.directory, "--listen", "127.0.0.1:0"]
     second = subprocess.run(command, capture_output=True, text=True)
     assert second.returncode == 1 and "another server is using it" in second.stderr
+    assert box.out("echo fine") == "fine"
+
+
+def test_server_waits_for_the_port_and_the_lock_that_a_dying_child_still_holds(
+    server: Server, box: Box
+) -> None:
+    def has_logged(text: bytes) -> bool:
+        return text in server.log.read_bytes()[logged:]
+
+    def hold_port() -> socket.socket | None:
+        with suppress(OSError):
+            return socket.create_server(("127.0.0.1", server.port))
+        return None
+
+    server.kill()
+    logged = server.log.stat().st_size
+    with ThreadPoolExecutor() as pool, (server.directory / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with until(hold_port):
+            started = pool.submit(server.start)
+            until(lambda: has_logged(b"waiting for the port"))
+        until(lambda: has_logged(b"waiting for the data directory"))
+    started.result()
     assert box.out("echo fine") == "fine"
 
 

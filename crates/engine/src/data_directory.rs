@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use crate::model::NodeId;
+use crate::once_released;
 
 /// Whoever can read this file in the data directory can use the server.
 pub const ADMIN_KEY_FILE: &str = "admin.key";
@@ -44,7 +45,8 @@ impl DataDirectory {
         // Sandboxes leave setuid files in the pool.
         fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
         let lock = File::options().create(true).append(true).open(path.join("lock"))?;
-        match lock.try_lock() {
+        let is_held = |error: &_| matches!(error, TryLockError::WouldBlock);
+        match once_released("the data directory", || lock.try_lock(), is_held) {
             Err(TryLockError::WouldBlock) => bail!("another server is using it"),
             result => result?,
         }

@@ -14,6 +14,7 @@ pub mod doctor;
 mod error;
 mod gate;
 mod guest;
+mod handover;
 mod hibernator;
 mod import;
 mod janitor;
@@ -37,6 +38,7 @@ mod warm;
 
 use std::sync::Arc;
 
+pub use crate::handover::once_released;
 use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Filter, model};

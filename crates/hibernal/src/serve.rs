@@ -1,10 +1,10 @@
 //! `hibernal serve`.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
-use hibernal_engine::Engine;
+use hibernal_engine::{Engine, once_released};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -69,6 +69,7 @@ async fn listen(address: &str) -> Result<TcpListener> {
     let address = found.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
+    let is_held = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    once_released("the port", || socket.bind(address), is_held)?;
     Ok(socket.listen(BACKLOG)?)
 }

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::backing::{self, Space};
 use crate::btrfs::{self, Qgroup};
@@ -61,12 +61,18 @@ impl Ceiling {
         self.fit_after(|state| state.boots += 1).map(|()| room)
     }
 
+    /// Freed blocks count as free at once, but until the next commit a writer gets new chunks in their place.
+    fn pinned(&self) -> Result<u64> {
+        let path = self.qgroups.with_file_name("allocation/data/bytes_pinned");
+        std::fs::read_to_string(&path)?.trim().parse().with_context(|| path.display().to_string())
+    }
+
     fn fit_after(&self, change: impl FnOnce(&mut State)) -> Result<()> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut state);
         let usage = Qgroup::POOL.usage(&self.qgroups)?;
         let least = if state.boots > 0 { usage.unwritten + BOOT_SLACK } else { 1 };
-        let wanted = usage.written + self.space()?.free.max(least);
+        let wanted = usage.written + self.space()?.free.saturating_sub(self.pinned()?).max(least);
         if state.limit.is_none_or(|limit| limit.abs_diff(wanted) > TOLERANCE) {
             btrfs::limit_qgroup(&self.root, Qgroup::POOL, wanted)?;
             state.limit = Some(wanted);

@@ -294,6 +294,8 @@ impl Pool {
             if path.try_exists()? {
                 let own = Qgroup::of_subvolume(&path)?;
                 btrfs::detach_qgroup(&self.root, own, Qgroup::parent(id))?;
+                // Its data has left the pool's quota, long before it leaves the pool.
+                self.ceiling.fit()?;
                 btrfs::delete_subvolume(&path).context("cannot delete a subvolume")?;
             }
         }

@@ -41,7 +41,9 @@ def test_private_addresses_and_the_host_are_out_of_reach(box: Box, world: World)
 
 def test_metadata_addresses_are_in_the_refused_set(server: Server) -> None:
     router = f"nsenter --net={server.directory}/run/router nft"
-    assert "ip daddr @private goto refuse" in sh(f"{router} list chain ip router forward")
+    forward = sh(f"{router} list chain ip router forward")
+    assert forward.index("jump screen") < forward.index("goto deny") < forward.index("accept")
+    assert "ip daddr @private meta mark set 0x00000000" in sh(f"{router} list chain ip router screen")
     for address in ["169.254.169.254", "168.63.129.16", "100.100.100.200"]:
         assert "elements" in sh(f"{router} get element ip router private '{{ {address} }}'")
 

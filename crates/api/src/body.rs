@@ -11,17 +11,20 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_ENCODING;
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use futures_util::stream::{self, BoxStream};
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt};
 use hibernal_engine::Error;
 use hibernal_engine::protocol::frame::CHUNK;
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use crate::access::Pass;
 use crate::extract::header;
 use crate::refusal::{Refusal, Result};
 
 const LINGER: Duration = Duration::from_secs(30);
+const SMALL: u64 = 4 << 10;
 
 pub(crate) type Upload = BoxStream<'static, hibernal_engine::Result<Bytes>>;
 
@@ -65,6 +68,51 @@ impl Drop for Lingering {
                 while let Some(Ok(_)) = http_body_util::BodyExt::frame(&mut body).await {}
             }));
         }
+    }
+}
+
+/// Fails from when the credential of its request has ended. A small one goes through, so that a key can
+/// be told of its own revocation.
+pub(crate) fn until_lapse(body: Body, pass: Pass) -> Body {
+    match body.size_hint().exact() {
+        Some(..=SMALL) => body,
+        _ => Body::new(Leased { body, pass, lapsed: None }),
+    }
+}
+
+struct Leased {
+    body: Body,
+    pass: Pass,
+    lapsed: Option<Fuse<BoxFuture<'static, ()>>>,
+}
+
+impl hyper::body::Body for Leased {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<std::result::Result<Frame<Bytes>, axum::Error>>> {
+        if self.lapsed.is_none() {
+            self.lapsed = self.pass.lapse().map(|lapse| lapse.happened().boxed().fuse());
+        }
+        if self
+            .lapsed
+            .as_mut()
+            .is_some_and(|lapsed| lapsed.is_terminated() || lapsed.poll_unpin(cx).is_ready())
+        {
+            return Poll::Ready(Some(Err(axum::Error::new("its key or token has ended"))));
+        }
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

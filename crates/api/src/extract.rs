@@ -3,21 +3,19 @@
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{FromRequest, FromRequestParts, RawPathParams, Request};
+use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{AUTHORIZATION, AsHeaderName};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use hibernal_engine::model::Size;
-use hibernal_engine::{Caller, Cursor, Keyed, Sandbox};
+use hibernal_engine::{Cursor, Keyed};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
 
-use crate::App;
 use crate::refusal::{Refusal, Result};
 
-pub(crate) const API_KEY_HEADER: &str = "x-api-key";
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 /// For anything that is parsed whole. Files, archives and stdin are streamed and have no such limit.
 pub(crate) const MAX_MESSAGE: usize = 8 << 20;
@@ -106,45 +104,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
         serde_path_to_error::deserialize(serde_html_form::Deserializer::from_bytes(query.as_bytes()))
             .map(Self)
             .map_err(|error| Refusal::invalid(format!("the query is malformed: {error}")))
-    }
-}
-
-/// The holder of an API key, which every API takes in either header.
-pub(crate) struct Key(pub(crate) Caller);
-
-impl Key {
-    pub(crate) fn check(headers: &HeaderMap, app: &App) -> Result<Self> {
-        let key =
-            header(headers, API_KEY_HEADER).or_else(|| credential(headers, "Bearer")).ok_or_else(|| {
-                Refusal::unauthorized("the API key is missing; \"hibernal env\" on the server prints it")
-            })?;
-        app.engine
-            .authenticate(key)
-            .map(Self)
-            .ok_or_else(|| Refusal::unauthorized("the API key is not valid"))
-    }
-}
-
-impl FromRequestParts<App> for Key {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        Self::check(&parts.headers, app)
-    }
-}
-
-/// The key holder's sandbox that the path's `{id}` names. It may be removed or purged.
-pub(crate) struct Named(pub(crate) Sandbox);
-
-impl FromRequestParts<App> for Named {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let Key(caller) = Key::check(&parts.headers, app)?;
-        let parameters = RawPathParams::from_request_parts(parts, app).await;
-        let parameters = parameters.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
-        let reference = parameters.iter().find(|(name, _)| *name == "id").map_or("", |(_, value)| value);
-        Ok(Self(app.engine.sandbox(&caller, reference).await?))
     }
 }
 

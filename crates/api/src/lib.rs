@@ -1,27 +1,35 @@
-//! Hibernal over HTTP: the E2B API, the native API and sandboxes' ports, on one listener.
+//! Hibernal over HTTP: the E2B API, the native API and sandboxes' ports.
 //! Everything here translates; the rules are the engine's.
 
+mod access;
 mod body;
 mod download;
 mod e2b;
 mod extract;
+mod ingress;
 mod native;
 mod proxy;
 mod refusal;
 mod route;
 mod server;
+mod tls;
 
 use std::sync::Arc;
 
 use hibernal_engine::Engine;
 
 pub use self::native::wire;
-pub use self::server::serve;
+pub use self::server::{Listener, serve};
+pub use self::tls::Certificate;
 
 #[derive(Debug, Clone)]
 pub struct Config {
     /// Ports are advertised as `<port>-<id>.<domain>`. It may end in a port.
     pub domain: String,
+    /// Whether they are advertised with `https`.
+    pub is_secure: bool,
+    /// How long a connection may stay open before one of its requests has been let in.
+    pub header_timeout: std::time::Duration,
     /// Makes a sandbox from an E2B SDK pause at its deadline and wake on access, unless it asks otherwise.
     pub e2b_persist: bool,
 }

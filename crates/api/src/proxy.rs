@@ -1,35 +1,37 @@
 //! Passes a request to a server in a sandbox, unbuffered in both directions, WebSockets included.
 
-use std::net::SocketAddr;
-
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{AUTHORIZATION, CONNECTION, HOST, HeaderName, UPGRADE};
+use axum::http::header::{CONNECTION, HOST, HeaderName, UPGRADE};
 use axum::http::uri::PathAndQuery;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use axum::response::Response;
-use hibernal_engine::{Sandbox, Token};
+use hibernal_engine::{Lapse, Sandbox, tls};
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio_util::either::Either;
 
-use crate::extract::{API_KEY_HEADER, credential, header};
 use crate::refusal::{Refusal, Result};
-use crate::{App, e2b};
+use crate::route::Peer;
 
 const HOP_BY_HOP: [&str; 6] =
     ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
 /// The caller has checked that the request may reach the port.
-pub(crate) async fn forward(
-    app: &App,
-    sandbox: &Sandbox,
-    port: u16,
-    mut request: Request,
-) -> Result<Response> {
-    let tunnel = sandbox.dial(port).await?;
+pub(crate) async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<Response> {
+    let tunnel = match (sandbox.dial(port).await?, sandbox.record().ingress.https_ports.contains(&port)) {
+        (tunnel, false) => Either::Left(tunnel),
+        (tunnel, true) => {
+            Either::Right(Box::new(tls::connect_unverified(tunnel).await.map_err(|error| {
+                Refusal::new(
+                    StatusCode::BAD_GATEWAY,
+                    format!("the server on port {port} does not speak TLS: {error}"),
+                )
+            })?))
+        }
+    };
     let from_client = request.extensions_mut().remove::<OnUpgrade>();
-    withhold_credentials(app, sandbox, request.headers_mut());
     readdress(&mut request, sandbox.host_header(port));
 
     let no_answer = |error: hyper::Error| {
@@ -45,7 +47,7 @@ pub(crate) async fn forward(
 
     let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if let Some(from_client) = from_client.filter(|_| switching) {
-        tokio::spawn(splice(from_client, hyper::upgrade::on(&mut response)));
+        tokio::spawn(splice(from_client, hyper::upgrade::on(&mut response), sandbox.lapse()));
     }
     end_hop(response.headers_mut(), switching);
     // Python's http.server answers in HTTP/1.0, in which a cut body looks like a whole one.
@@ -53,33 +55,23 @@ pub(crate) async fn forward(
     Ok(response.map(Body::new))
 }
 
-async fn splice(client: OnUpgrade, server: OnUpgrade) {
+async fn splice(client: OnUpgrade, server: OnUpgrade, lapse: Lapse) {
     if let Ok((client, server)) = tokio::try_join!(client, server) {
-        drop(tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await);
-    }
-}
-
-/// No credential of Hibernal's enters a sandbox. An application's own, in the same headers, do.
-fn withhold_credentials(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap) {
-    let is_key = |key: Option<&str>| key.is_some_and(|key| app.engine.authenticate(key).is_some());
-    if is_key(credential(headers, "Bearer")) {
-        headers.remove(AUTHORIZATION);
-    }
-    if is_key(header(headers, API_KEY_HEADER)) {
-        headers.remove(API_KEY_HEADER);
-    }
-    if e2b::presents(sandbox, Token::Access, headers) {
-        headers.remove(e2b::ACCESS_TOKEN_HEADER);
-    }
-    for name in [e2b::TRAFFIC_TOKEN_HEADER, e2b::SANDBOX_HEADER, e2b::PORT_HEADER] {
-        headers.remove(name);
+        let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+        tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut client, &mut server) => {}
+            () = lapse.happened() => {}
+        }
     }
 }
 
 fn readdress(request: &mut Request, host: Option<String>) {
     *request.uri_mut() =
         request.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")).into();
-    let peer = request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_string());
+    if request.version() == Version::HTTP_2 {
+        *request.version_mut() = Version::HTTP_11;
+    }
+    let peer = request.extensions().get::<Peer>().map(|peer| peer.address.ip().to_string());
     let headers = request.headers_mut();
     end_hop(headers, true);
     if let Some(Ok(peer)) = peer.map(HeaderValue::try_from) {

@@ -1,8 +1,8 @@
 //! An error on its way to a client. Handlers return it as it is, and each API gives it its own shape.
 
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderValue, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use hibernal_engine::{Error, ErrorKind};
 use serde::Serialize;
 
@@ -45,7 +45,8 @@ impl From<Error> for Refusal {
             | ErrorKind::Interrupted => StatusCode::CONFLICT,
             ErrorKind::PortClosed => StatusCode::BAD_GATEWAY,
             ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
-            ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Forbidden => StatusCode::FORBIDDEN,
+            ErrorKind::Exhausted | ErrorKind::RateLimited => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Unavailable | ErrorKind::Building => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => {
                 tracing::error!("a request failed: {message}");
@@ -58,7 +59,8 @@ impl From<Error> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.status, axum::Extension(self)).into_response()
+        let retry = AppendHeaders((self.kind == Some(ErrorKind::RateLimited)).then_some((RETRY_AFTER, "1")));
+        (self.status, retry, axum::Extension(self)).into_response()
     }
 }
 

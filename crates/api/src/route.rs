@@ -4,16 +4,34 @@ use std::net::SocketAddr;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::header::HOST;
+use axum::http::header::{CONTENT_SECURITY_POLICY, HOST};
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
 use hibernal_engine::model::SandboxId;
 use tower::ServiceExt;
 
+use crate::access::Pass;
+use crate::body::until_lapse;
 use crate::extract::header;
 use crate::{App, e2b, native};
 
+const POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts";
+/// By these a reply changes how a browser treats its whole origin.
+const ORIGIN_WIDE: [&str; 6] =
+    ["alt-svc", "clear-site-data", "nel", "report-to", "service-worker-allowed", "strict-transport-security"];
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Peer {
+    pub(crate) address: SocketAddr,
+    pub(crate) is_secure: bool,
+}
+
+/// Marks a request for a port whose host is that port's alone.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct OwnOrigin;
+
 /// A port of a sandbox, as a request names it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Target {
     pub(crate) sandbox: String,
     pub(crate) port: u16,
@@ -37,10 +55,32 @@ impl Routes {
         }
     }
 
-    pub(crate) async fn answer(&self, mut request: Request, peer: SocketAddr) -> Response {
+    pub(crate) async fn answer(&self, mut request: Request, peer: Peer, pass: Pass) -> Response {
+        // HTTP/2 has the host in the URI, and so may HTTP/1, where that one counts.
+        if let Some(Ok(host)) = request.uri().authority().map(|host| host.as_str().parse()) {
+            request.headers_mut().insert(HOST, host);
+        }
+        if peer.is_secure {
+            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+        }
+        let (named, own) = (by_headers(&request), header(request.headers(), HOST).and_then(by_host));
+        let target = named.or(own.clone());
+        let has_own_origin = target.as_ref().is_some_and(|it| it.port != e2b::ENVD_PORT) && target == own;
         request.extensions_mut().insert(peer);
+        request.extensions_mut().insert(pass.clone());
+        if has_own_origin {
+            request.extensions_mut().insert(OwnOrigin);
+        }
+        let mut response = self.route(target, request.map(|body| until_lapse(body, pass.clone()))).await;
+        if !has_own_origin {
+            deny_origin(response.headers_mut());
+        }
+        response.map(|body| until_lapse(body, pass))
+    }
+
+    async fn route(&self, target: Option<Target>, mut request: Request) -> Response {
         let path = request.uri().path();
-        let router = match by_headers(&request).or_else(|| by_host(header(request.headers(), HOST)?)) {
+        let router = match target {
             Some(target) if target.port != e2b::ENVD_PORT => {
                 return e2b::forward(&self.app, target, request).await;
             }
@@ -56,6 +96,12 @@ impl Routes {
         let Ok(response) = router.clone().oneshot(request).await;
         response
     }
+}
+
+/// Any reply may hold a sandbox's content, which must not act as the origin that it is served from.
+fn deny_origin(headers: &mut HeaderMap) {
+    ORIGIN_WIDE.iter().for_each(|name| _ = headers.remove(*name));
+    headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
 }
 
 fn by_headers(request: &Request) -> Option<Target> {

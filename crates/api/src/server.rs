@@ -1,50 +1,70 @@
 //! Connections.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_engine::Engine;
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::route::Routes;
+use crate::access::Pass;
+use crate::route::{Peer, Routes};
+use crate::tls::{Certificate, HTTP2};
 use crate::{App, Config, body};
 
-/// Further clients wait in the listener's queue.
+/// For each listener. Further clients wait in its queue.
 const MAX_CONNECTIONS: usize = 8192;
-/// Bounds a request's head, and what a connection buffers of a body.
-const BUFFER: usize = 256 << 10;
+/// Bounds a request's head, and what a connection or a stream buffers of a body.
+const BUFFER: u32 = 256 << 10;
+const STREAMS: u32 = 256;
+/// Uploads that a sandbox does not read hold their part of this, so it is many times one stream's.
+const CONNECTION_WINDOW: u32 = 16 << 20;
 /// The E2B Python SDK reuses a connection for 300 s, and does not retry a request that is lost on one.
 const IDLE: Duration = Duration::from_secs(640);
 const PROBE_AFTER: Duration = Duration::from_secs(60);
-/// Streams never end by themselves, so a shutdown gives requests only this long.
+/// Streams never end by themselves, so a connection that is to close gives requests only this long.
 const GRACE: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+#[derive(Debug)]
+pub struct Listener {
+    pub socket: TcpListener,
+    pub certificate: Option<Arc<Certificate>>,
+}
+
 /// Serves until `stop` completes.
 pub async fn serve(
-    listener: TcpListener,
+    listeners: Vec<Listener>,
     engine: Arc<Engine>,
     config: Config,
     stop: impl Future<Output = ()>,
 ) {
+    let patience = config.header_timeout;
     let routes = Arc::new(Routes::new(App { engine, config: Arc::new(config) }));
     let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    let accept = async {
+    let accept = async |Listener { socket, certificate }| {
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = places.clone().acquire_owned().await {
-            match listener.accept().await {
-                Ok((socket, peer)) => {
-                    let connection = converse(socket, peer, routes.clone(), stopping.clone());
-                    connections.spawn(async { (connection.await, place) });
+            match socket.accept().await {
+                Ok((socket, address)) => {
+                    let connection = Connection {
+                        peer: Peer { address, is_secure: certificate.is_some() },
+                        routes: routes.clone(),
+                        stopping: stopping.clone(),
+                        trial_ends: Instant::now() + patience,
+                    };
+                    let served = connection.open(socket, certificate.clone());
+                    connections.spawn(async { (served.await, place) });
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -54,33 +74,79 @@ pub async fn serve(
         }
     };
     tokio::select! {
-        () = accept => {}
+        _ = futures_util::future::join_all(listeners.into_iter().map(accept)) => {}
         () = stop => {}
     }
-    drop(listener);
     stopping.cancel();
     connections.close();
-    drop(tokio::time::timeout(GRACE, connections.wait()).await);
+    connections.wait().await;
 }
 
-async fn converse(socket: TcpStream, peer: SocketAddr, routes: Arc<Routes>, stopping: CancellationToken) {
-    // These fail only on a socket that is dead already.
-    drop(socket.set_nodelay(true));
-    let _ = sockopt::set_socket_keepalive(&socket, true).and(sockopt::set_tcp_keepidle(&socket, PROBE_AFTER));
-    let service = service_fn(|request: hyper::Request<_>| {
-        let routes = routes.clone();
-        async move { Ok::<_, Infallible>(routes.answer(request.map(body::lingering), peer).await) }
-    });
-    let connection = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(IDLE)
-        .max_buf_size(BUFFER)
-        .preserve_header_case(true)
-        .serve_connection(TokioIo::new(socket), service)
-        .with_upgrades();
-    let mut connection = std::pin::pin!(connection);
-    if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        drop(connection.await);
+struct Connection {
+    peer: Peer,
+    routes: Arc<Routes>,
+    stopping: CancellationToken,
+    /// It is closed then, unless one of its requests has been let in. So strangers cannot hold the places.
+    trial_ends: Instant,
+}
+
+impl Connection {
+    async fn open(self, socket: TcpStream, certificate: Option<Arc<Certificate>>) -> Option<()> {
+        // These fail only on a socket that is dead already.
+        drop(socket.set_nodelay(true));
+        let _ =
+            sockopt::set_socket_keepalive(&socket, true).and(sockopt::set_tcp_keepidle(&socket, PROBE_AFTER));
+        let Some(certificate) = certificate else {
+            self.converse(socket, false).await;
+            return None;
+        };
+        let config = tokio::task::spawn_blocking(move || certificate.current()).await.ok()?;
+        let handshake = tokio::time::timeout_at(self.trial_ends, TlsAcceptor::from(config).accept(socket));
+        let stream = self.stopping.run_until_cancelled(handshake).await?.ok()?.ok()?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2.as_bytes());
+        self.converse(stream, is_http2).await;
+        None
+    }
+
+    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, is_http2: bool) {
+        let (first, Self { peer, routes, stopping, trial_ends }) = (Pass::default(), self);
+        let service = service_fn(|request: hyper::Request<_>| {
+            let (routes, pass) = (routes.clone(), first.another());
+            async move { Ok::<_, Infallible>(routes.answer(request.map(body::lingering), peer, pass).await) }
+        });
+        let distrusted = async {
+            tokio::time::sleep_until(trial_ends).await;
+            if first.is_vouched_for() {
+                std::future::pending().await
+            }
+        };
+        // hyper's two kinds of connection share no trait.
+        macro_rules! drive {
+            ($connection:expr) => {{
+                let mut connection = std::pin::pin!($connection);
+                tokio::select! {
+                    _ = connection.as_mut() => return,
+                    _ = stopping.run_until_cancelled(distrusted) => connection.as_mut().graceful_shutdown(),
+                }
+                // A request that was arriving just then may yet be let in.
+                if tokio::time::timeout(GRACE, connection.as_mut()).await.is_err() && first.is_vouched_for() {
+                    stopping.run_until_cancelled(connection).await;
+                }
+            }};
+        }
+        if is_http2 {
+            let mut http = http2::Builder::new(TokioExecutor::new());
+            http.timer(TokioTimer::new()).max_concurrent_streams(STREAMS).max_header_list_size(BUFFER);
+            http.initial_stream_window_size(BUFFER).initial_connection_window_size(CONNECTION_WINDOW);
+            drive!(http.serve_connection(TokioIo::new(stream), service));
+        } else {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER as usize);
+            drive!(
+                http.preserve_header_case(true)
+                    .serve_connection(TokioIo::new(stream), service)
+                    .with_upgrades()
+            );
+        }
     }
 }

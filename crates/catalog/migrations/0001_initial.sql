@@ -2,20 +2,20 @@
 -- A `record` column holds the whole record as JSON; the columns beside it repeat what queries need.
 
 CREATE TABLE teams (
-    id TEXT PRIMARY KEY
+    id TEXT PRIMARY KEY,
+    record TEXT NOT NULL
 );
-INSERT INTO teams (id) VALUES ('default');
+
+CREATE TABLE team_events (
+    team TEXT NOT NULL REFERENCES teams (id),
+    sequence BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (team, sequence)
+);
 
 CREATE TABLE nodes (
     id TEXT PRIMARY KEY,
     boot_id TEXT NOT NULL
-);
-
-CREATE TABLE api_keys (
-    hash TEXT PRIMARY KEY,
-    team TEXT NOT NULL REFERENCES teams (id),
-    name TEXT NOT NULL,
-    UNIQUE (team, name)
 );
 
 -- A template that was replaced or removed has no tag, and stays while sandboxes or snapshots use it.
@@ -83,6 +83,7 @@ CREATE TABLE sandboxes (
     created_at BIGINT NOT NULL,
     changed_at BIGINT NOT NULL,
     due_at BIGINT,
+    footprint BIGINT NOT NULL,
     request_key TEXT,
     record TEXT NOT NULL
 );
@@ -156,6 +157,7 @@ CREATE TABLE snapshots (
     template BIGINT NOT NULL REFERENCES templates (id),
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
+    footprint BIGINT NOT NULL,
     request_key TEXT,
     record TEXT NOT NULL,
     UNIQUE (team, name)

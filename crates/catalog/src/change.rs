@@ -7,10 +7,10 @@ use serde_json::to_string as json;
 use sqlx::{AnyConnection, query};
 
 use crate::model::{
-    ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId,
-    State, SubvolumeId, TeamId, Template, Volume, VolumeId,
+    Command, CommandId, Event, KeptOutput, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId, State,
+    SubvolumeId, Template, Volume, VolumeId,
 };
-use crate::{OperationChange, Result, TemplateChange};
+use crate::{OperationChange, Result, TeamChange, TemplateChange};
 
 #[derive(Debug)]
 pub enum Change {
@@ -18,15 +18,10 @@ pub enum Change {
         node: NodeId,
         boot_id: String,
     },
-    /// Replaces the team's key of the same name.
-    PutKey(ApiKey),
-    DeleteKey {
-        team: TeamId,
-        name: String,
-    },
     /// Unless it is there already.
     AddTemplate(Box<Template>),
     Templates(TemplateChange),
+    Teams(TeamChange),
     PutVolume(Volume),
     DeleteVolume(VolumeId),
     DeleteTemplate(SubvolumeId),
@@ -105,16 +100,6 @@ impl Change {
             )
             .bind(node.as_str())
             .bind(boot_id),
-            Self::PutKey(key) => query(
-                "INSERT INTO api_keys (hash, team, name) VALUES ($1, $2, $3)
-                 ON CONFLICT (team, name) DO UPDATE SET hash = excluded.hash",
-            )
-            .bind(&key.hash)
-            .bind(key.team.as_str())
-            .bind(&key.name),
-            Self::DeleteKey { team, name } => {
-                query("DELETE FROM api_keys WHERE team = $1 AND name = $2").bind(team.as_str()).bind(name)
-            }
             Self::AddTemplate(template) => {
                 query("INSERT INTO templates (id, team, record) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
                     .bind(template.id.column())
@@ -122,6 +107,7 @@ impl Change {
                     .bind(json(template)?)
             }
             Self::Templates(change) => return change.apply(db).await,
+            Self::Teams(change) => return change.apply(db).await,
             Self::PutVolume(volume) => query(
                 "INSERT INTO volumes (id, team, name, record) VALUES ($1, $2, $3, $4)
                  ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
@@ -135,7 +121,7 @@ impl Change {
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::UpdateSandbox(sandbox) => bind_sandbox(
                 "UPDATE sandboxes SET node = $2, generation = $3, name = $4, state = $5, template = $6,
-                 due_at = $7, record = $8, template_name = $9, changed_at = $10 WHERE id = $1",
+                 due_at = $7, record = $8, template_name = $9, changed_at = $10, footprint = $11 WHERE id = $1",
                 sandbox,
             )?,
             Self::ForgetSandbox(id) => query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()),
@@ -198,8 +184,9 @@ impl Change {
                 query("DELETE FROM events WHERE sandbox = $1 AND sequence < (SELECT MAX(sequence) FROM events WHERE sandbox = $1)").bind(id.as_str())
             }
             Self::AddSnapshot(snapshot) => query(
-                "INSERT INTO snapshots (id, team, node, name, sandbox, template, created_at, expires_at, record, request_key)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+                "INSERT INTO snapshots
+                 (id, team, node, name, sandbox, template, created_at, expires_at, record, footprint, request_key)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
             )
             .bind(snapshot.id.as_str())
             .bind(snapshot.team.as_str())
@@ -210,6 +197,7 @@ impl Change {
             .bind(snapshot.created_at.as_microsecond())
             .bind(snapshot.expires_at.map(|at| at.as_microsecond()))
             .bind(json(snapshot)?)
+            .bind(snapshot.footprint.0 as i64)
             .bind(snapshot.request.as_ref().map(|request| request.key.as_str())),
             Self::DeleteSnapshot(id) => query("DELETE FROM snapshots WHERE id = $1").bind(id.as_str()),
             Self::MarkDisposable(node, id) => {
@@ -254,7 +242,7 @@ fn bind_mark<'q>(sql: &'static str, mark: &'q Mark) -> Query<'q> {
     query(sql).bind(mark.node.as_str()).bind(&mark.subject).bind(mark.at.as_microsecond())
 }
 
-/// Binds the columns that can change, as `$1` to `$10`.
+/// Binds the columns that can change, as `$1` to `$11`.
 fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>> {
     let holds_template = !matches!(sandbox.state, State::Purged { .. });
     Ok(query(sql)
@@ -267,14 +255,15 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
         .bind(sandbox.due_at().map(|at| at.as_microsecond()))
         .bind(json(sandbox)?)
         .bind(&sandbox.template_name)
-        .bind(sandbox.changed_at.as_microsecond()))
+        .bind(sandbox.changed_at.as_microsecond())
+        .bind(sandbox.footprint().0 as i64))
 }
 
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
         (id, node, generation, name, state, template, due_at, record, template_name, changed_at,
-         team, created_at, parent, request_key)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)";
+         footprint, team, created_at, parent, request_key)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)";
     bind_sandbox(insert, sandbox)?
         .bind(sandbox.team.as_str())
         .bind(sandbox.created_at.as_microsecond())

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use sqlx::{AssertSqlSafe, query_as, query_scalar};
 
 use crate::model::{
-    ApiKey, Command, CommandId, Event, KeptOutput, NodeId, Sandbox, SandboxId, Snapshot, StateKind,
-    SubvolumeId, TeamId,
+    Command, CommandId, Event, KeptOutput, NodeId, Sandbox, SandboxId, Snapshot, StateKind, SubvolumeId,
+    TeamId,
 };
 use crate::{Catalog, Result};
 
@@ -61,6 +61,10 @@ pub(crate) fn parse<T: DeserializeOwned>(records: impl IntoIterator<Item = Strin
     records.into_iter().map(|record| Ok(serde_json::from_str(&record)?)).collect()
 }
 
+pub(crate) fn numbered(rows: Vec<(i64, String)>) -> Result<Vec<(u32, Event)>> {
+    rows.into_iter().map(|(sequence, record)| Ok((sequence as u32, serde_json::from_str(&record)?))).collect()
+}
+
 fn command((record, outcome): (String, Option<String>)) -> Result<Command> {
     Ok(Command { outcome: parse(outcome)?.pop(), ..serde_json::from_str(&record)? })
 }
@@ -69,11 +73,6 @@ impl Catalog {
     pub async fn boot_id(&self, node: &NodeId) -> Result<Option<String>> {
         let query = query_scalar("SELECT boot_id FROM nodes WHERE id = $1").bind(node.as_str());
         Ok(query.fetch_optional(&self.pool).await?)
-    }
-
-    pub async fn keys(&self) -> Result<Vec<ApiKey>> {
-        let rows = query_as("SELECT hash, team, name FROM api_keys").fetch_all(&self.pool).await?;
-        Ok(rows.into_iter().map(|(hash, team, name)| ApiKey { hash, team: TeamId(team), name }).collect())
     }
 
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
@@ -149,10 +148,7 @@ impl Catalog {
             "SELECT sequence, record FROM events WHERE sandbox = $1 AND sequence > $2 ORDER BY sequence LIMIT $3",
         );
         let query = query.bind(sandbox.as_str()).bind(i64::from(after)).bind(i64::from(limit));
-        let rows: Vec<(i64, String)> = query.fetch_all(&self.pool).await?;
-        rows.into_iter()
-            .map(|(sequence, record)| Ok((sequence as u32, serde_json::from_str(&record)?)))
-            .collect()
+        numbered(query.fetch_all(&self.pool).await?)
     }
 
     /// Newest first.

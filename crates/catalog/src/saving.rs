@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use sqlx::{query_as, query_scalar};
 
-use crate::model::{NodeId, Sandbox, SubvolumeId, TeamId};
+use crate::model::{NodeId, Sandbox, SubvolumeId};
 use crate::query::parse;
 use crate::{Catalog, Mark, Result};
 
@@ -27,15 +27,6 @@ impl Catalog {
             at: Timestamp::from_microsecond(at).unwrap_or_default(),
         };
         Ok(query.fetch_all(&self.pool).await?.into_iter().map(mark).collect())
-    }
-
-    pub async fn teams(&self) -> Result<Vec<TeamId>> {
-        Ok(query_scalar("SELECT id FROM teams")
-            .fetch_all(&self.pool)
-            .await?
-            .into_iter()
-            .map(TeamId)
-            .collect())
     }
 
     /// Those that have been hibernated or stopped since before that time, the longest first.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use hibernal_catalog::model::{
-    Command, Event, EventKind, Outcome, Reason, Sandbox, SandboxId, State, Template,
+    Command, Event, EventKind, Outcome, Reason, Sandbox, SandboxId, State, Team, Template,
 };
-use hibernal_catalog::{Catalog, Change, Cursor, Error, Filter};
+use hibernal_catalog::{Catalog, Change, Cursor, Error, Filter, TeamChange};
 use hibernal_protocol::{Exit, ExitReason, ExitStatus};
 use jiff::Timestamp;
 use serde_json::json;
@@ -20,6 +20,7 @@ fn sandbox(name: Option<&str>) -> anyhow::Result<Sandbox> {
 async fn open(directory: &tempfile::TempDir) -> anyhow::Result<Catalog> {
     let (catalog, Sandbox { template: id, team, created_at, .. }) =
         (Catalog::open(directory.path()).await?, sandbox(None)?);
+    catalog.commit(vec![Change::Teams(TeamChange::Put(Team::new(team.clone()).into()))]).await?;
     let template = Template {
         id,
         team,

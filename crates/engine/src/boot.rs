@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use hibernal_disk::{BootRoom, Kind};
+use hibernal_net::{Link, Rules};
 use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::{Image, Instance, Layers, Limits, Mode, Wiring};
 
@@ -19,7 +20,6 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shape {
     pub(crate) template: SubvolumeId,
-    pub(crate) outbound: bool,
     pub(crate) mode: Mode,
 }
 
@@ -38,6 +38,7 @@ pub(crate) type Memory<'a> = (Result<Image>, &'a TeamId, &'a [Mount]);
 #[derive(Debug)]
 pub(crate) struct Booted {
     pub(crate) instance: Arc<dyn Instance>,
+    pub(crate) link: Arc<Link>,
     pub(crate) guest: Guest,
     pub(crate) has_memory: bool,
 }
@@ -58,11 +59,7 @@ pub(crate) fn restore_failed(id: &SandboxId, error: Error) -> Recovery {
 
 impl Engine {
     pub(crate) fn plan(&self, record: &model::Sandbox) -> Plan {
-        let shape = Shape {
-            template: record.template,
-            outbound: record.network.outbound,
-            mode: self.mode(record.docker),
-        };
+        let shape = Shape { template: record.template, mode: self.mode(record.docker) };
         Plan { id: record.id.clone(), disk: record.disk, shape, resources: record.resources }
     }
 
@@ -80,25 +77,31 @@ impl Engine {
         self.with_pool(move |pool| pool.set_quota(disk.0, resources.disk.0)).await
     }
 
-    /// Boots a fresh copy of the template.
+    /// Boots a fresh copy of the template, with no egress rules but the operator's.
     pub(crate) async fn prepare(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
-        self.start_on(self.copy(shape.template, Kind::Disk).await?, shape, resources, None).await
+        self.start_on(self.copy(shape.template, Kind::Disk).await?, shape, Rules::default(), resources, None)
+            .await
     }
 
     pub(crate) async fn start_on(
         &self,
         disk: Scratch,
         shape: Shape,
+        rules: Rules,
         resources: Resources,
         memory: Option<Memory<'_>>,
     ) -> Result<Unclaimed> {
         let plan = Plan { id: SandboxId::random(), disk: disk.id, shape, resources };
         let (booted, loss) = match memory {
-            None => (self.boot(&plan).await?, None),
+            None => (self.boot(&plan, rules).await?, None),
             Some((image, team, mounts)) => {
-                match async { self.restore(&plan, &image?, team, mounts, async { Ok(()) }).await }.await {
+                match async {
+                    self.restore(&plan, rules.clone(), &image?, team, mounts, async { Ok(()) }).await
+                }
+                .await
+                {
                     Ok(booted) => (booted, None),
-                    Err(error) => (self.boot(&plan).await?, Some(restore_failed(&plan.id, error))),
+                    Err(error) => (self.boot(&plan, rules).await?, Some(restore_failed(&plan.id, error))),
                 }
             }
         };
@@ -130,14 +133,14 @@ impl Engine {
         .await
     }
 
-    pub(crate) async fn boot(&self, plan: &Plan) -> Result<Booted> {
+    pub(crate) async fn boot(&self, plan: &Plan, rules: Rules) -> Result<Booted> {
         let (layers, room) = self.open_disk(plan).await?;
         let data = self.docker_data(plan).await?;
         let instance =
             self.runtime.boot(plan.id.as_str(), layers, self.limits(plan.resources), plan.shape.mode).await?;
         crash::point("boot.launched");
         let network =
-            async { Ok(self.network.attach(instance.network_namespace()?, plan.shape.outbound).await?) };
+            async { Ok(self.network.attach(plan.id.as_str(), instance.network_namespace()?, rules).await?) };
         let greeted = async {
             let guest = greet(&*instance).await?;
             for mount in &data {
@@ -147,13 +150,14 @@ impl Engine {
         };
         let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greeted);
         crash::point("boot.ready");
-        or_stop(ready.map(|((), (), guest)| guest), instance, false).await
+        or_stop(ready.map(|((), link, guest)| (link, guest)), instance, false).await
     }
 
     /// No process runs before `meanwhile` has succeeded. An image that is to stay frozen first loses its operations.
     pub(crate) async fn restore(
         &self,
         plan: &Plan,
+        rules: Rules,
         image: &Image,
         team: &TeamId,
         mounts: &[Mount],
@@ -164,12 +168,13 @@ impl Engine {
             sources.push(self.open_mount(plan, team, mount).await?);
         }
         let (layers, room) = self.open_disk(plan).await?;
+        let link = std::sync::OnceLock::new();
         let wiring: Wiring = Box::new(|namespace| {
             Box::pin(async {
                 let (network, other) =
-                    tokio::join!(self.network.attach(namespace, plan.shape.outbound), meanwhile);
+                    tokio::join!(self.network.attach(plan.id.as_str(), namespace, rules), meanwhile);
                 crash::point("restore.wired");
-                network.and(other.map_err(Into::into))
+                network.map(|made| _ = link.set(made)).and(other.map_err(Into::into))
             })
         });
         let instance = self
@@ -178,21 +183,26 @@ impl Engine {
             .await?;
         crash::point("restore.done");
         let connect = async {
+            let link = link.get().cloned().context("the restored sandbox has no network")?;
             let guest = Guest::connect(&*instance).await?;
             if image.frozen {
                 guest.disown().await?;
                 instance.thaw().await?;
             }
-            Ok(guest)
+            Ok((link, guest))
         };
         let ready = tokio::try_join!(self.enforce_quota(plan, room), connect);
-        or_stop(ready.map(|((), guest)| guest), instance, true).await
+        or_stop(ready.map(|((), ready)| ready), instance, true).await
     }
 }
 
-async fn or_stop(guest: Result<Guest>, instance: Arc<dyn Instance>, has_memory: bool) -> Result<Booted> {
-    match guest {
-        Ok(guest) => Ok(Booted { instance, guest, has_memory }),
+async fn or_stop(
+    ready: Result<(Arc<Link>, Guest)>,
+    instance: Arc<dyn Instance>,
+    has_memory: bool,
+) -> Result<Booted> {
+    match ready {
+        Ok((link, guest)) => Ok(Booted { instance, link, guest, has_memory }),
         Err(error) => instance.stop().await.map_err(Into::into).and(Err(error)),
     }
 }

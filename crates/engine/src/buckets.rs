@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use hibernal_catalog::Change;
 use hibernal_disk::{Kind, Pool};
+use hibernal_net::{Link, Rules};
 use hibernal_protocol::Env;
 use hibernal_runtime::container::{BucketSpec, Buckets};
 use hibernal_runtime::{Source, Wiring};
@@ -27,6 +28,13 @@ const RETRY: Duration = Duration::from_mins(1);
 const LAST_UPLOADS: Duration = Duration::from_hours(24);
 const FLUSH_PATIENCE: Duration = Duration::from_mins(5);
 const FLUSH_POLL: Duration = Duration::from_millis(20);
+
+/// Those of the rclones, by cache.
+pub(crate) type Links = parking_lot::Mutex<HashMap<u64, Arc<Link>>>;
+
+fn link_owner(cache: u64) -> String {
+    format!("bucket-{cache:x}")
+}
 
 fn cache_of(sandbox: &SandboxId, path: &Path) -> u64 {
     let [a, b, c, d, e, f, ..] = *blake3::hash(format!("{sandbox} {path:?}").as_bytes()).as_bytes();
@@ -83,7 +91,7 @@ impl Engine {
         if let Some(running) = self.buckets.find(id, &cache) {
             return Ok(running);
         }
-        let mut keys = self
+        let mut keys: Env = self
             .keys
             .unseal(team, &bucket.sealed_keys)
             .map_err(|_| Error::invalid("its keys need the old master key"))?;
@@ -104,13 +112,28 @@ impl Engine {
             read_only: mount.read_only,
             resolver: (!is_listed).then_some(hibernal_net::GATEWAY),
         };
-        let wiring: Wiring = Box::new(|namespace| Box::pin(self.network.attach(namespace, true)));
+        let wiring: Wiring = Box::new(|namespace| {
+            Box::pin(async move {
+                let link = self.network.attach(&link_owner(id), namespace, Rules::default()).await?;
+                self.bucket_links.lock().insert(id, link);
+                Ok(())
+            })
+        });
         let hint = if is_listed || bucket.endpoint.is_none() {
             ""
         } else {
             " (a private address needs \"serve --private-hosts\")"
         };
         self.buckets.start(id, spec, wiring).await.map_err(|error| Error::invalid(format!("{error:#}{hint}")))
+    }
+
+    /// For the rclones that have outlived an earlier server.
+    pub(crate) async fn adopt_buckets(&self) -> Result<()> {
+        for (id, _) in self.with_pool(Pool::caches).await? {
+            let link = self.network.adopt(&link_owner(id), Rules::default()).await?;
+            self.bucket_links.lock().insert(id, link);
+        }
+        Ok(())
     }
 
     /// For a sandbox with a memory image, which a bucket that is away for a moment must not cost it.
@@ -221,6 +244,7 @@ impl Engine {
         };
         if !is_needed {
             self.buckets.stop(id).await?;
+            self.bucket_links.lock().remove(&id);
             self.with_pool(move |pool| pool.delete(id)).await?;
         }
         Ok(!is_needed)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::Kind;
+use hibernal_net::Rules;
 use hibernal_protocol::Env;
 use hibernal_runtime::Mode;
 use jiff::Timestamp;
@@ -12,13 +13,13 @@ use jiff::Timestamp;
 use crate::admission::{self, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::model::{
-    self, Deadline, DeadlineAction, Event, EventKind, Lineage, Metadata, NetworkSettings, Reason, RequestKey,
+    self, Deadline, DeadlineAction, Event, EventKind, Ingress, Lineage, Metadata, Reason, RequestKey,
     Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
 };
 use crate::snapshots::Seed;
 use crate::{
-    Caller, Engine, Error, ErrorKind, Keyed, NewMount, Result, Sandbox, WantedResources, crash, docker,
-    parse_duration, store,
+    Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, Result, Sandbox, Usage, WantedResources,
+    crash, docker, parse_duration, store,
 };
 
 /// For a worker that is given none.
@@ -40,10 +41,12 @@ pub struct NewSandbox {
     pub wake: Wake,
     /// Makes the sandbox ephemeral.
     pub lifetime: Option<Duration>,
-    /// Without an idle time, one that always wakes on access gets the server's. Zero means never.
+    /// The team's defaults fill these in, and the server's the idle time. An idle time of zero means never.
     pub limits: TimeLimits,
     pub worker: Option<Worker>,
-    pub network: NetworkSettings,
+    pub ingress: Ingress,
+    /// From what a snapshot, a fork's source or a worker's parent has, or else from an open policy.
+    pub egress: EgressChange,
     pub saving: SaveSettings,
     pub metadata: Metadata,
     pub env: Env,
@@ -54,7 +57,7 @@ pub struct NewSandbox {
 pub struct Worker {
     /// An id or a name.
     pub parent: String,
-    /// Without this it gets no variables from its parent or its snapshot, and no memory, which may hold them.
+    /// Without this it gets no variables, secrets or header rules from its parent or its snapshot, and no memory, which may hold them.
     pub inherit_secrets: bool,
 }
 
@@ -96,12 +99,15 @@ impl NewSandbox {
         self.name.as_deref().map(admission::check_name).transpose()?;
         admission::check_metadata(self.metadata.iter())?;
         admission::check_exec(&[], &self.env)?;
-        admission::check_ports(&self.network.public_ports)?;
+        admission::check_ports(&self.ingress.public_ports)?;
+        require(self.ingress.https_ports.len() <= 256 && !self.ingress.https_ports.contains(&0), || {
+            "at most 256 ports can speak HTTPS, and there is no port 0".into()
+        })?;
         admission::check_limits(self.limits)?;
         admission::check_saving(&self.saving)?;
         self.timeout.into_iter().chain(self.lifetime).try_for_each(admission::check_span)?;
         let fits_header = |host: &str| host.len() <= 255 && host.bytes().all(|byte| byte.is_ascii_graphic());
-        require(self.network.host_header.as_deref().is_none_or(fits_header), || "that is no host name".into())
+        require(self.ingress.host_header.as_deref().is_none_or(fits_header), || "that is no host name".into())
     }
 
     pub(crate) fn may_inherit(&self) -> bool {
@@ -115,6 +121,7 @@ pub(crate) struct Order {
     pub(crate) caller: Caller,
     pub(crate) seed: Seed,
     pub(crate) new: NewSandbox,
+    pub(crate) rules: Rules,
     pub(crate) request: Option<RequestKey>,
     /// The sandbox of which this is a fork, and whose keys it gets as used.
     pub(crate) heir_of: Option<SandboxId>,
@@ -126,7 +133,6 @@ impl Order {
     pub(crate) fn shape(&self) -> Shape {
         Shape {
             template: self.seed.template,
-            outbound: self.new.network.outbound,
             mode: if self.seed.docker { Mode::Docker } else { Mode::Plain },
         }
     }
@@ -140,11 +146,11 @@ impl Engine {
         new: NewSandbox,
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
-        let new = self.admit(new)?;
+        let new = self.admit(caller, new)?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let claim = engine.claim_key(&caller.team, keyed, "create").await?;
-            if let Some(made) = engine.made_before(&caller.team, &claim).await?.pop() {
+            if let Some(made) = engine.made_before(&caller, &claim).await?.pop() {
                 return made;
             }
             let _in_use = engine.template_use.read().await;
@@ -157,8 +163,8 @@ impl Engine {
         .await
     }
 
-    /// Checks a request, and fills in the server's defaults.
-    pub(crate) fn admit(&self, new: NewSandbox) -> Result<NewSandbox> {
+    /// Checks a request, and fills in the team's and the server's defaults.
+    pub(crate) fn admit(&self, caller: &Caller, new: NewSandbox) -> Result<NewSandbox> {
         let mut new = new.with_settings_from_metadata()?;
         new.check()?;
         if new.docker && new.template == crate::BASE_TEMPLATE {
@@ -168,15 +174,21 @@ impl Engine {
             self.require_docker_allowed()?;
         }
         self.check_can_hold(&new.saving)?;
-        if new.wake == Wake::Always {
-            new.limits.idle = new.limits.idle.or(Some(self.settings.default_idle));
-        }
+        new.limits = self.grant_limits(&caller.team, new.limits, new.wake)?;
         Ok(new)
+    }
+
+    /// Refuses early what [`Self::claim`] would, and frees memory if that is short.
+    pub(crate) async fn expect_room(self: &Arc<Self>, caller: &Caller, resources: Resources) -> Result<()> {
+        self.admit_more(&caller.team, Usage::of_new(resources)).await?;
+        self.find_place().await?;
+        self.find_memory().await
     }
 
     /// The caller holds `template_use`.
     async fn fill(self: &Arc<Self>, order: Order, resources: Resources) -> Result<Sandbox> {
         order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
+        self.expect_room(&order.caller, resources).await?;
         self.fetch_seed(&order.seed).await?;
         let unclaimed = if order.seed.disk != order.seed.template {
             let memory = match &order.seed.memory {
@@ -185,8 +197,14 @@ impl Engine {
                 }
                 None => None,
             };
-            self.start_on(self.copy(order.seed.disk, Kind::Disk).await?, order.shape(), resources, memory)
-                .await?
+            self.start_on(
+                self.copy(order.seed.disk, Kind::Disk).await?,
+                order.shape(),
+                order.rules.clone(),
+                resources,
+                memory,
+            )
+            .await?
         } else if let Some(warm) = self.start_warm(&order, resources).await? {
             warm
         } else {
@@ -207,10 +225,16 @@ impl Engine {
             let found = self.sandbox(&caller, &worker.parent).await?.present()?;
             seed.env.extend(found.given_env()?);
             new.lifetime = new.lifetime.or(Some(WORKER_LIFETIME));
-            parent = Some((found.clone(), found.record().token_rotation));
+            found.require_not_quarantined()?;
+            if seed.egress == model::Egress::default() {
+                seed.egress = found.record().egress.clone();
+            }
+            parent = Some((found.clone(), found.record().resets));
         }
         if !new.may_inherit() {
             (seed.env, seed.memory) = (Env::new(), None);
+            seed.egress.secrets.clear();
+            new.egress.headers.get_or_insert_default();
             seed.mounts.retain(|mount| !matches!(mount.source, model::MountSource::Bucket(_)));
         }
         if new.docker && !seed.docker {
@@ -224,10 +248,17 @@ impl Engine {
         if seed.docker {
             docker::check_mounts(&seed.mounts)?;
         }
+        let held = self.take_placeholders(&caller.team, &mut new.env);
+        // What is asked for now wins over what is inherited under the same name.
+        seed.egress.secrets.retain(|variable, _| !new.env.contains_key(variable));
+        seed.egress.secrets.extend(held.clone());
+        new.egress.secrets.iter_mut().for_each(|secrets| secrets.extend(held.clone()));
+        seed.egress = self.admit_egress(&caller.team, seed.egress, std::mem::take(&mut new.egress)).await?;
+        let rules = self.rules_of(&caller.team, &seed.egress)?;
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
-        Ok(Order { caller, seed, new, request: None, heir_of: None, parent })
+        Ok(Order { caller, seed, new, rules, request: None, heir_of: None, parent })
     }
 
     async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
@@ -243,9 +274,10 @@ impl Engine {
     }
 
     fn describe(&self, unclaimed: &Unclaimed, order: Order, resources: Resources) -> Result<model::Sandbox> {
-        let (Order { caller, seed, new, request, heir_of, parent }, now) = (order, Timestamp::now());
+        let (Order { caller, seed, new, request, heir_of, parent, .. }, now) = (order, Timestamp::now());
         Ok(model::Sandbox {
             id: unclaimed.plan.id.clone(),
+            owner: caller.key.name.clone(),
             team: caller.team,
             node: self.node.clone(),
             generation: 1,
@@ -265,17 +297,21 @@ impl Engine {
             on_deadline: new.on_deadline,
             wake: new.wake,
             expires_at: new.lifetime.map(|lifetime| now + lifetime),
-            limits: TimeLimits { idle: new.limits.idle.filter(|idle| !idle.is_zero()), ..new.limits },
+            limits: new.limits,
             held_until: None,
             asleep_since: None,
             parent: parent.map(|(parent, _)| parent.id()),
             services: seed.services,
-            network: new.network,
+            ingress: new.ingress,
+            egress: seed.egress,
+            quarantine: None,
+            ancestors: seed.ancestors,
             saving: new.saving,
             has_stale_saves: false,
             metadata: new.metadata,
             sealed_env: self.keys.seal(&unclaimed.plan.id, &new.env)?,
             token_rotation: 0,
+            resets: 0,
             boots: 1,
             oom_kills: 0,
             lineage: Lineage::after(heir_of.map(|_| seed.spans).unwrap_or_default()),
@@ -294,16 +330,21 @@ impl Engine {
     ) -> Result<Sandbox> {
         let (detail, by) = (order.seed.origin.clone(), Some(order.caller.name.clone()));
         let event = Event { detail, by, ..Event::now(EventKind::Created, Reason::Requested) };
-        let (parent, heir_of) = (order.parent.clone(), order.heir_of.clone());
+        let (parent, heir_of, caller) = (order.parent.clone(), order.heir_of.clone(), order.caller.clone());
         let recorded = async {
+            // A spare has had none so far, and has run nothing.
+            self.network.enforce(&unclaimed.booted.link, order.rules.clone()).await?;
             let record = Arc::new(self.describe(&unclaimed, order, resources)?);
             for mount in &record.mounts {
                 self.attach(&*unclaimed.booted.instance, &record, mount).await?;
             }
             let _in_use = self.hold_volumes(&record).await?;
+            let _within_quota = self.admit_more(&record.team, Usage::of_new(resources)).await?;
+            let place = self.find_place().await?;
 
             // The cell and its turn come first, since a list shows the sandbox from the moment of the commit.
             let turn = Sandbox::new(self, self.registry.insert(record.clone())).turn().await;
+            drop(place);
             let mut changes = vec![
                 Change::AddSandbox(record.clone()),
                 Change::UnmarkDisposable(self.node.clone(), record.disk),
@@ -328,7 +369,7 @@ impl Engine {
         tracing::info!(sandbox = %record.id, template = record.template_name, "created");
         // A parent that ended or was reset meanwhile did not see this worker.
         let has_moved_on = |(parent, resets): (Sandbox, u32)| {
-            !parent.record().state.is_present() || parent.record().token_rotation != resets
+            !parent.record().state.is_present() || parent.record().resets != resets
         };
         if parent.is_some_and(has_moved_on) {
             turn.purge(Reason::ParentEnded).await?;
@@ -348,6 +389,6 @@ impl Engine {
             turn.purge(Reason::ParentEnded).await?;
             return Err(Error::new(ErrorKind::Conflict, "the fork's source was purged meanwhile"));
         }
-        Ok(sandbox)
+        sandbox.opened_by(&caller).ok_or_else(|| Error::no_sandbox(&record.id))
     }
 }

@@ -22,6 +22,10 @@ pub enum ErrorKind {
     /// A template, a command or a file does not exist.
     NotFound,
     AlreadyExists,
+    /// The caller's key does not allow it, or the sandbox is in quarantine.
+    Forbidden,
+    /// The same request will do in a second.
+    RateLimited,
     /// The sandbox's state does not allow it.
     Conflict,
     /// The sandbox sleeps, and this call does not wake it.
@@ -39,7 +43,7 @@ pub enum ErrorKind {
     UnknownUser,
     PortClosed,
     DiskFull,
-    /// A limit on a count was reached.
+    /// A quota, or a limit on a count, was reached.
     Exhausted,
     /// A built-in template is being built for its first use.
     Building,

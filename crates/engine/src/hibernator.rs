@@ -27,11 +27,8 @@ impl Engine {
     }
 
     async fn is_short_of_memory(&self) -> bool {
-        let table = tokio::fs::read_to_string("/proc/meminfo").await.unwrap_or_default();
-        let kibibytes =
-            table.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next());
         let reserve = self.settings.memory_reserve.unwrap_or(Size(self.host.memory.0 / 10));
-        kibibytes.and_then(|count| count.parse::<u64>().ok()).is_some_and(|count| count << 10 < reserve.0)
+        crate::capacity::available_memory().await.is_some_and(|free| free < reserve)
     }
 
     /// False if none was due. `retries` holds when each that failed is next tried.

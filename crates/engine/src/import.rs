@@ -33,7 +33,7 @@ impl Engine {
         placement: Placement,
         archive: impl AsyncRead + Unpin + Send + 'static,
     ) -> Result<Sandbox> {
-        let (engine, caller, new) = (self.clone(), caller.clone(), self.admit(new)?);
+        let (engine, caller, new) = (self.clone(), caller.clone(), self.admit(caller, new)?);
         let (is_root, directory) = match placement {
             Placement::Into(path) => {
                 (false, check_plain_path(&path).map(|()| path.parent().map(|_| path.clone()))?)
@@ -41,6 +41,7 @@ impl Engine {
             other => (matches!(other, Placement::Root), None),
         };
         self.require_room().await?;
+        self.expect_room(&caller, self.grant(new.resources, self.default_resources()).await?).await?;
         self.finish(async move {
             let _in_use = engine.template_use.read().await;
             let (root, mut layer) = (engine.reserve().await?, None);
@@ -63,7 +64,13 @@ impl Engine {
                 (Unpacked::Files, Some((disk, seed, resources))) => {
                     let order = engine.order(caller, seed, new).await?;
                     engine
-                        .claim(engine.start_on(disk, order.shape(), resources, None).await?, order, resources)
+                        .claim(
+                            engine
+                                .start_on(disk, order.shape(), order.rules.clone(), resources, None)
+                                .await?,
+                            order,
+                            resources,
+                        )
                         .await
                 }
                 _ => {

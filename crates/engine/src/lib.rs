@@ -6,11 +6,13 @@ mod boot;
 mod buckets;
 mod build;
 mod cache;
+mod capacity;
 mod crash;
 mod create;
 mod data_directory;
 mod docker;
 pub mod doctor;
+mod egress;
 mod error;
 mod gate;
 mod guest;
@@ -32,13 +34,13 @@ mod spares;
 mod startup;
 mod store;
 mod subvolumes;
+mod teams;
 mod templates;
 mod volumes;
 mod warm;
 
 use std::sync::Arc;
 
-pub use crate::handover::once_released;
 use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Filter, model};
@@ -46,6 +48,7 @@ use hibernal_disk::Pool;
 pub use hibernal_disk::{Attributes, Diff, Difference, Facts};
 pub use hibernal_image as image;
 use hibernal_net::Network;
+pub use hibernal_net::{Bounds, PrivateRanges, Upstream, tls};
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
 pub use hibernal_runtime::container::run_if_helper;
@@ -59,16 +62,21 @@ pub use self::admission::{MAX_PAGE, WantedResources};
 pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, is_built_in};
 pub use self::create::{NewSandbox, Worker};
 pub use self::data_directory::ADMIN_KEY_FILE;
+pub use self::egress::{EgressChange, HeaderRules};
 pub use self::error::{Error, ErrorKind, Result};
+pub use self::handover::once_released;
 pub use self::import::Placement;
-pub use self::keys::{Caller, Token};
 pub use self::metrics::Sample;
-use self::model::{NodeId, Size, StateKind};
+use self::model::{NodeId, Size};
 pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
 pub use self::sandbox::*;
 pub use self::settings::{Settings, StoreSettings, default_criu, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
+pub use self::teams::{
+    Bulk, BulkAction, Caller, Lapse, NewKey, NewTeam, Right, SecretChange, Selection, TeamSettings, Usage,
+    placeholder,
+};
 pub use self::volumes::{NewVolume, Volume};
 
 #[derive(Debug)]
@@ -77,13 +85,17 @@ pub struct Engine {
     node: NodeId,
     started_at: Timestamp,
     host: admission::Host,
-    keys: keys::Keys,
+    keys: Arc<keys::Keys>,
+    teams: Arc<teams::Teams>,
+    authorities: Arc<egress::Authorities>,
     catalog: Catalog,
     pool: Arc<Pool>,
     runtime: Box<dyn Runtime>,
     network: Network,
     buckets: hibernal_runtime::container::Buckets,
+    bucket_links: buckets::Links,
     builds: build::Builds,
+    failed_starts: warm::FailedStarts,
     registry: registry::Registry,
     spares: spares::Spares,
     schedule: schedule::Schedule,
@@ -95,6 +107,10 @@ pub struct Engine {
     volume_locks: locks::Locks<model::VolumeId>,
     /// One for each key of the cache whose value is being made.
     cache_locks: locks::Locks<String>,
+    /// Held from checking a team's quota until what was admitted counts.
+    quota_locks: locks::Locks<model::TeamId>,
+    /// The same for the host's limit on running sandboxes. It is taken after a team's.
+    placing: tokio::sync::Mutex<()>,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
     hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
@@ -124,6 +140,8 @@ impl<T> Page<T> {
 
 #[derive(Debug)]
 pub struct Status {
+    /// The caller's. Only its sandboxes are counted.
+    pub team: model::TeamId,
     pub node: NodeId,
     pub started_at: Timestamp,
     pub cpus: u32,
@@ -147,8 +165,8 @@ impl Engine {
         let cell = OptionFuture::from(id.as_ref().map(|id| self.registry.load(id, &self.catalog)))
             .await
             .transpose()?;
-        match cell.flatten().map(|cell| Sandbox::new(self, cell)).filter(|found| found.belongs_to(caller)) {
-            Some(found) => Ok(found.asked_by(&caller.name)),
+        match cell.flatten().and_then(|cell| Sandbox::new(self, cell).opened_by(caller)) {
+            Some(found) => Ok(found),
             None => self
                 .saver
                 .require_complete(format_args!("sandbox {reference:?}"))
@@ -166,25 +184,6 @@ impl Engine {
         Ok(Sandbox::new(self, cell.ok_or_else(|| Error::no_sandbox(id))?))
     }
 
-    /// Finds the sandbox whose access token `matches`, for a signed URL that names none.
-    pub async fn sandbox_by_token(
-        self: &Arc<Self>,
-        matches: impl Fn(&str) -> bool,
-    ) -> Result<Option<Sandbox>> {
-        let has_token = |record: &model::Sandbox| matches(&self.keys.token(record, Token::Access));
-        if let Some(cell) = self.registry.cells().into_iter().find(|cell| has_token(&cell.record())) {
-            return Ok(Some(Sandbox::new(self, cell)));
-        }
-        for state in [StateKind::Hibernated, StateKind::Stopped, StateKind::Archived] {
-            if let Some(record) =
-                self.catalog.sandboxes_in(&self.node, state).await?.into_iter().find(has_token)
-            {
-                return self.load(&record.id).await.map(Some);
-            }
-        }
-        Ok(None)
-    }
-
     pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page<model::Sandbox>> {
         admission::check_page(limit)?;
         admission::check_metadata(filter.metadata.iter().map(|(key, value)| (key, value)))?;
@@ -193,23 +192,26 @@ impl Engine {
 
     pub async fn status(self: &Arc<Self>, caller: &Caller) -> Result<Status> {
         let space = self.with_pool(Pool::space).await?;
+        let (mut store, is_operator) = (self.store_status().await, caller.right() == Right::Operate);
+        // Paths, addresses and failures are the operator's to know.
+        for store in store.iter_mut().filter(|_| !is_operator) {
+            store.url.clear();
+            store.failure.iter_mut().for_each(|failure| *failure = "the operator can see why".into());
+        }
         Ok(Status {
+            team: caller.team.clone(),
             node: self.node.clone(),
             started_at: self.started_at,
             cpus: self.host.cpus,
             memory: self.host.memory,
-            pool: self.pool.description(),
+            pool: if is_operator { self.pool.description() } else { String::new() },
             pool_size: Size(space.total),
             pool_free: Size(space.free),
             sandboxes: self.catalog.count_by_state(&caller.team).await?,
             spares: self.spares.count(),
             hibernation: self.hibernation().await,
-            store: self.store_status().await,
+            store,
         })
-    }
-
-    pub fn authenticate(&self, key: &str) -> Option<Caller> {
-        self.keys.authenticate(key)
     }
 
     async fn with_pool<T: Send + 'static>(

@@ -1,10 +1,11 @@
 //! The sandboxes that are in memory: those with processes, and those that a request is using.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use hibernal_catalog::Catalog;
+use hibernal_net::Link;
 use hibernal_runtime::Instance;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
@@ -14,7 +15,7 @@ use crate::activity::Activity;
 use crate::gate::Gate;
 use crate::guest::Guest;
 use crate::metrics::History;
-use crate::model::{Sandbox, SandboxId};
+use crate::model::{Sandbox, SandboxId, State};
 use crate::{Progress, Result};
 
 type Cells = Mutex<HashMap<SandboxId, Weak<Cell>>>;
@@ -38,6 +39,10 @@ pub(crate) struct Cell {
     pub(crate) download: Mutex<Option<(Arc<Progress>, CancellationToken)>>,
     /// The keys whose receipts a task is seeing to.
     pub(crate) concluding: Mutex<HashSet<String>>,
+    /// Cancelled, and replaced, when the tokens are rotated.
+    pub(crate) rotated: Mutex<CancellationToken>,
+    /// Set from when a wake is admitted until it has ended.
+    pub(crate) is_waking: AtomicBool,
     cells: Arc<Cells>,
 }
 
@@ -45,6 +50,8 @@ pub(crate) struct Cell {
 #[derive(Debug)]
 pub(crate) struct Live {
     pub(crate) instance: Arc<dyn Instance>,
+    pub(crate) link: Arc<Link>,
+    pub(crate) trusts_authority: AtomicBool,
     /// Freezes and thaws go through this.
     pub(crate) gate: Gate,
     /// Cancelled once the services that a boot has started are ready, or have had their time.
@@ -87,6 +94,8 @@ impl Registry {
             dump: Mutex::default(),
             download: Mutex::default(),
             concluding: Mutex::default(),
+            rotated: Mutex::default(),
+            is_waking: AtomicBool::default(),
             cells: self.cells.clone(),
         };
         let cell = Arc::new(cell);
@@ -110,6 +119,11 @@ impl Cell {
 
     pub(crate) fn live(&self) -> Option<Arc<Live>> {
         self.live.lock().clone()
+    }
+
+    /// Whether it counts as running.
+    pub(crate) fn takes_a_place(&self) -> bool {
+        self.is_waking.load(Ordering::Acquire) || self.record().state == State::Running
     }
 
     pub(crate) fn set_dump(&self, dump: Option<CancellationToken>) {

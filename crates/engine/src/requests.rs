@@ -61,16 +61,16 @@ impl Engine {
     /// The sandboxes that earlier tries have made, each an error if it has been removed since.
     pub(crate) async fn made_before(
         self: &Arc<Self>,
-        team: &TeamId,
+        caller: &crate::Caller,
         claim: &Option<Claim>,
     ) -> Result<Vec<Result<Sandbox>>> {
         let (Some(claim), mut made) = (claim, Vec::new()) else { return Ok(Vec::new()) };
-        for record in self.catalog.sandboxes_made_by(team, &claim.request.key).await? {
+        for record in self.catalog.sandboxes_made_by(&caller.team, &claim.request.key).await? {
             claim.require_same(&record.request)?;
             let gone = |error| {
                 Error::new(ErrorKind::Conflict, format!("this key has made a sandbox already, but {error}"))
             };
-            made.push(self.load(&record.id).await?.present().map_err(gone));
+            made.push(self.sandbox(caller, record.id.as_str()).await?.present().map_err(gone));
         }
         Ok(made)
     }

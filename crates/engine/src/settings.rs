@@ -7,7 +7,7 @@ use hibernal_image::PrivateHosts;
 use hibernal_protocol::Env;
 
 use crate::model::{Resources, Size};
-use crate::{HostFolders, Retention};
+use crate::{Bounds, HostFolders, Retention};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -22,6 +22,10 @@ pub struct Settings {
     pub hibernate_after: Duration,
     /// With less available, frozen sandboxes are hibernated early. A tenth of the host's by default.
     pub memory_reserve: Option<Size>,
+    /// With less available, no sandbox starts unless idle ones can make way.
+    pub min_free_memory: Size,
+    pub max_running: Option<usize>,
+    pub egress: Bounds,
     pub criu: PathBuf,
     pub rclone: PathBuf,
     pub allows_docker: bool,
@@ -47,6 +51,8 @@ pub struct Settings {
 #[derive(Debug, Clone)]
 pub struct StoreSettings {
     pub url: Option<String>,
+    /// For a new store. One that is encrypted stays so.
+    pub encrypts: bool,
     /// This and `max_lag` are for sandboxes that set none of their own.
     pub interval: Duration,
     /// Zero is off, here and for `archive_after`.
@@ -61,6 +67,7 @@ impl Default for StoreSettings {
     fn default() -> Self {
         Self {
             url: None,
+            encrypts: false,
             interval: Duration::from_secs(2),
             max_lag: Duration::ZERO,
             archive_after: Duration::ZERO,
@@ -79,6 +86,9 @@ impl Settings {
             default_idle: Duration::from_mins(5),
             hibernate_after: Duration::from_secs(60),
             memory_reserve: None,
+            min_free_memory: Size::mib(128),
+            max_running: None,
+            egress: Bounds::default(),
             criu: default_criu(),
             rclone: "rclone".into(),
             allows_docker: true,

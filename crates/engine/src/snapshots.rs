@@ -8,7 +8,7 @@ use hibernal_catalog::{Change, Cursor};
 use hibernal_protocol::Env;
 
 use crate::model::{
-    MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId,
+    Egress, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId,
     Template,
 };
 use crate::subvolumes::Scratch;
@@ -22,6 +22,9 @@ pub(crate) struct Seed {
     pub(crate) profile: Profile,
     pub(crate) docker: bool,
     pub(crate) mounts: Vec<Mount>,
+    pub(crate) egress: Egress,
+    /// The sandboxes whose files it has.
+    pub(crate) ancestors: Vec<SandboxId>,
     /// The template itself, where nothing lies over it.
     pub(crate) disk: SubvolumeId,
     pub(crate) memory: Option<MemoryImage>,
@@ -46,6 +49,8 @@ impl Engine {
             profile: defaults.profile,
             docker: defaults.docker,
             mounts: Vec::new(),
+            egress: Egress::default(),
+            ancestors: Vec::new(),
             disk: id,
             memory: None,
             // The template may come from a larger host.
@@ -82,6 +87,8 @@ impl Engine {
             profile: snapshot.profile,
             docker: snapshot.docker,
             mounts: snapshot.mounts,
+            egress: snapshot.egress,
+            ancestors: snapshot.ancestors,
             disk: snapshot.disk,
             memory: snapshot.memory,
             resources: snapshot.resources,

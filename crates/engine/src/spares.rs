@@ -50,11 +50,7 @@ impl Engine {
         if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE, DEFAULT_TAG).await?
             && self.holds(base.id).await?
         {
-            self.spares.want(Shape {
-                template: base.id,
-                outbound: true,
-                mode: hibernal_runtime::Mode::Plain,
-            });
+            self.spares.want(Shape { template: base.id, mode: hibernal_runtime::Mode::Plain });
         }
         Ok(())
     }

@@ -18,9 +18,11 @@ use crate::keys::Keys;
 use crate::model::{self, Reason, Size, StateKind};
 use crate::store::Saver;
 use crate::{
-    Engine, Sandbox, Settings, WantedResources, activity, buckets, doctor, hibernator, janitor, metrics,
-    schedule, spares,
+    Engine, Sandbox, Settings, WantedResources, activity, buckets, doctor, egress, hibernator, janitor,
+    metrics, schedule, spares, teams,
 };
+
+const UNLOGGED_DENIALS: usize = 1024;
 
 impl Engine {
     /// It blocks at times, which does no harm while nothing is being served.
@@ -32,8 +34,10 @@ impl Engine {
         })?;
         settings.data_directory = directory.path.clone();
         let catalog = Catalog::open(&directory.path).await?;
-        let keys = Keys::open(&mut settings, &catalog).await?;
-        let saver = Saver::open(&settings.store, &directory.node, &catalog).await?;
+        let records = catalog.teams().await?;
+        let (keys, admin_key) = Keys::open(&mut settings, records.is_empty())?;
+        let teams = teams::open(&catalog, records, &admin_key).await?;
+        let saver = Saver::open(&settings.store, &directory.node, &catalog, &keys.for_store()).await?;
         let pool_config = PoolConfig {
             device: settings.pool_device.clone(),
             max_bytes: settings.pool_max.map(|size| size.0),
@@ -46,7 +50,10 @@ impl Engine {
             &directory.path.join("run"),
             &settings.criu,
         )?;
-        let network = Network::open(&directory.owner, &directory.path.join("run")).await?;
+        let (to_log, denials) = tokio::sync::mpsc::channel(UNLOGGED_DENIALS);
+        let network =
+            Network::open(&directory.owner, &directory.path.join("run"), settings.egress.clone(), to_log)
+                .await?;
         let system = rustix::system::sysinfo();
         let engine = Arc::new(Self {
             host: Host {
@@ -58,7 +65,13 @@ impl Engine {
             settings,
             node: directory.node,
             started_at: Timestamp::now(),
-            keys,
+            keys: keys.into(),
+            teams: teams.into(),
+            authorities: Default::default(),
+            bucket_links: Default::default(),
+            failed_starts: Default::default(),
+            quota_locks: Default::default(),
+            placing: Default::default(),
             catalog,
             pool,
             runtime: Box::new(runtime),
@@ -92,6 +105,7 @@ impl Engine {
         engine.tasks.spawn(activity::run(engine.clone()));
         engine.tasks.spawn(metrics::run(engine.clone()));
         engine.tasks.spawn(spares::run(engine.clone()));
+        engine.tasks.spawn(egress::run(engine.clone(), denials));
         Ok(engine)
     }
 
@@ -130,6 +144,7 @@ impl Engine {
             });
         }
         adoptions.join_all().await;
+        self.adopt_buckets().await?;
         // What is left are spares, and sandboxes that were being started, stopped or removed.
         futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
         for name in self.runtime.unrun() {

@@ -1,12 +1,14 @@
 //! Templates, the read-only root filesystems that sandboxes start from, and the names and tags by which they are found.
 
 use hibernal_catalog::{Change, TemplateChange};
+use hibernal_disk::Kind;
+use hibernal_protocol::Env;
 use jiff::Timestamp;
 
 use crate::admission::{check_name, require};
 use crate::model::{BuildId, DEFAULT_TAG, Defaults, Size, Tag, TeamId, Template};
 use crate::subvolumes::Scratch;
-use crate::{Caller, Engine, Error, ErrorKind, Result, store};
+use crate::{Caller, Engine, Error, ErrorKind, Result, Usage, store};
 
 const MAX_TAG: usize = 128;
 const MAX_TAGS_AT_ONCE: usize = 100;
@@ -83,6 +85,7 @@ impl Engine {
         defaults: Defaults,
         recipe: Option<String>,
     ) -> Result<Template> {
+        let _within_quota = self.admit_more(team, Usage::of_disk(size)).await?;
         let (id, created_at) = (sealed.id, Timestamp::now());
         let template =
             Template { id, team: team.clone(), name: name.into(), size, defaults, recipe, created_at };
@@ -120,6 +123,42 @@ impl Engine {
         self.commit_about([store::of_team(team)], changes.map(Change::Templates).collect()).await?;
         self.janitor.look_for_unused_templates();
         Ok(())
+    }
+
+    /// For another team. The caller holds `template_use`.
+    pub(crate) async fn copy_template(
+        &self,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<(Scratch, Template)> {
+        let template = self.template(caller, reference).await?;
+        let has_variables =
+            |sealed: &String| self.keys.unseal(&caller.team, sealed).is_ok_and(|env: Env| !env.is_empty());
+        require(
+            !template.defaults.services.values().filter_map(|it| it.sealed_env.as_ref()).any(has_variables),
+            || {
+                format!(
+                    "the start command of template {reference:?} has variables, which are not another team's to have"
+                )
+            },
+        )?;
+        self.fetch_seed(&self.seed_of_template(template.clone())).await?;
+        Ok((self.copy(template.id, Kind::Template).await?, template))
+    }
+
+    pub(crate) async fn give_template(
+        &self,
+        team: &TeamId,
+        (copy, mut like): (Scratch, Template),
+    ) -> Result<()> {
+        like.defaults.services.values_mut().for_each(|service| service.sealed_env = None);
+        let template = self.add_template(copy, like.size, team, &like.name, like.defaults, None).await?;
+        self.put_tags(&template, &like.name, &[DEFAULT_TAG.into()], &BuildId::random()).await.map(drop)
+    }
+
+    pub(crate) async fn untag_all(&self, team: &TeamId) -> Result<()> {
+        self.change_tags(team, self.catalog.tags(team, None).await?.into_iter().map(TemplateChange::Untag))
+            .await
     }
 
     /// Gives further tags of the same name to what `name[:tag]` stands for.

@@ -1,6 +1,7 @@
 //! A template's services, started once and then dumped, so that each of its sandboxes begins with them up.
 //!
 //! The result is only a cache. Where it is missing or does not fit, a sandbox boots and waits for its services.
+//! Like the template's build, the services start under the operator's egress rules alone.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,15 +24,17 @@ use crate::{Engine, Error, Output, Result, admission, docker};
 /// After a failure, so that not every create waits for the same one.
 const RETRY: Duration = Duration::from_hours(1);
 
+/// When each template last failed to start.
+pub(crate) type FailedStarts = parking_lot::Mutex<std::collections::HashMap<SubvolumeId, Instant>>;
+
 /// Is given what the services print.
 pub(crate) type Listener<'a> = &'a (dyn Fn(&[u8]) + Sync);
 
 impl Engine {
     /// Those of the disk, whose note has the image, and of the image itself.
-    fn warm_keys(&self, template: &Template, outbound: bool) -> [Key; 2] {
-        ["warm disk", "warm image"].map(|part| {
-            Key::new(&template.team, json!([part, template.id, outbound, self.runtime.revision()]))
-        })
+    fn warm_keys(&self, template: &Template) -> [Key; 2] {
+        ["warm disk", "warm image"]
+            .map(|part| Key::new(&template.team, json!([part, template.id, self.runtime.revision()])))
     }
 
     /// `None` if the sandbox has to be booted. The caller holds `template_use`.
@@ -45,19 +48,19 @@ impl Engine {
             return Ok(None);
         }
         let Some(template) = self.catalog.template_by_id(shape.template).await? else { return Ok(None) };
-        let Some((disk, Some(image))) = self.warm_unless_failed(&template, shape.outbound).await else {
+        let Some((disk, Some(image))) = self.warm_unless_failed(&template).await else {
             return Ok(None);
         };
         if admission::check_image_fits(&image, resources).is_err() {
             return Ok(None);
         }
         let memory = (self.open_image(&image).await, &template.team, &[][..]);
-        let mut started =
-            self.start_on(self.copy(disk, Kind::Disk).await?, shape, resources, Some(memory)).await?;
+        let mut started = self
+            .start_on(self.copy(disk, Kind::Disk).await?, shape, order.rules.clone(), resources, Some(memory))
+            .await?;
         // Nothing of the caller's is lost.
         if started.loss.take().is_some() && resources.memory >= order.seed.resources.memory {
-            self.also_cache(&self.warm_keys(&template, shape.outbound)[0], disk, json!(null).to_string())
-                .await?;
+            self.also_cache(&self.warm_keys(&template)[0], disk, json!(null).to_string()).await?;
         }
         Ok(Some(started))
     }
@@ -65,34 +68,29 @@ impl Engine {
     async fn warm_unless_failed(
         self: &Arc<Self>,
         template: &Template,
-        outbound: bool,
     ) -> Option<(SubvolumeId, Option<MemoryImage>)> {
-        let key = (template.id, outbound);
+        let key = template.id;
         let _alone = self.cache_locks.lock(format!("{key:?}")).await;
-        self.builds.failed_starts.lock().retain(|_, at| at.elapsed() < RETRY);
-        if self.builds.failed_starts.lock().contains_key(&key) {
+        self.failed_starts.lock().retain(|_, at| at.elapsed() < RETRY);
+        if self.failed_starts.lock().contains_key(&key) {
             return None;
         }
         let failed = |error: &Error| {
             tracing::warn!("cannot start template {} ahead: {error}", template.name);
-            self.builds.failed_starts.lock().insert(key, Instant::now());
+            self.failed_starts.lock().insert(key, Instant::now());
         };
-        self.warm(template, outbound, READY_AFTER_BOOT, &self.stopping, &|_| ())
-            .await
-            .inspect_err(failed)
-            .ok()
+        self.warm(template, READY_AFTER_BOOT, &self.stopping, &|_| ()).await.inspect_err(failed).ok()
     }
 
     /// Fails if a service does, or is not ready in time. There is no image where the services cannot be dumped.
     pub(crate) async fn warm(
         self: &Arc<Self>,
         template: &Template,
-        outbound: bool,
         patience: Duration,
         cancelled: &CancellationToken,
         listener: Listener<'_>,
     ) -> Result<(SubvolumeId, Option<MemoryImage>)> {
-        let [disk_key, image_key] = self.warm_keys(template, outbound);
+        let [disk_key, image_key] = self.warm_keys(template);
         let _alone = self.cache_locks.lock(disk_key.text.clone()).await;
         if let Some((disk, note)) = self.cached(&disk_key).await? {
             let image: Option<MemoryImage> = serde_json::from_str(&note).unwrap_or_default();
@@ -100,7 +98,7 @@ impl Engine {
                 return Ok((disk, image));
             }
         }
-        let shape = Shape { template: template.id, outbound, mode: self.mode(template.defaults.docker) };
+        let shape = Shape { template: template.id, mode: self.mode(template.defaults.docker) };
         let Unclaimed { plan, booted, .. } =
             self.prepare(shape, self.seed_of_template(template.clone()).resources).await?;
         let started =
@@ -146,7 +144,7 @@ impl Engine {
     /// The caller holds `template_use` for writing.
     pub(crate) async fn forget_warm_starts(&self, template: &Template) -> Result<()> {
         let mut ids = Vec::new();
-        for key in [true, false].into_iter().flat_map(|outbound| self.warm_keys(template, outbound)) {
+        for key in self.warm_keys(template) {
             ids.extend(self.cached(&key).await?.map(|(id, _)| id));
         }
         self.evict(ids).await

@@ -6,14 +6,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
+use hibernal_api::Certificate;
 use hibernal_engine::image::PrivateHosts;
-use hibernal_engine::model::Size;
-use hibernal_engine::{HostFolders, Retention, Settings, StoreSettings, parse_duration};
+use hibernal_engine::model::{Destination, Policy, Size};
+use hibernal_engine::{
+    Bounds, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, parse_duration,
+};
 
 use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
 use crate::{Arguments, Command};
 
 const MAX_FILE: Size = Size::mib(1);
+const TLS_ADDRESS: &str = "0.0.0.0:443";
 
 #[derive(Debug, Args)]
 pub(crate) struct Options {
@@ -23,7 +27,37 @@ pub(crate) struct Options {
     /// Where to serve every API
     #[arg(long, env = "HIBERNAL_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
     listen: String,
-    /// Ports are reached as <port>-<id>.<DOMAIN> [default: localhost and the port of --listen]
+    /// A certificate chain in PEM, for the API's name and *.<DOMAIN>. It is read again when it changes
+    #[arg(long, env = "HIBERNAL_TLS_CERT", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, env = "HIBERNAL_TLS_KEY", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    tls_key: Option<PathBuf>,
+    /// Where to serve every API with TLS and HTTP/2, besides --listen [default: 0.0.0.0:443, with a certificate]
+    #[arg(long, env = "HIBERNAL_TLS_LISTEN", value_name = "ADDR")]
+    tls_listen: Option<String>,
+    /// How long a connection may stay open before one of its requests has been let in
+    #[arg(long, env = "HIBERNAL_HEADER_TIMEOUT", value_name = "DURATION", value_parser = parse_duration, default_value = "15s")]
+    header_timeout: Duration,
+    /// No sandbox or build reaches anything but these: addresses, CIDR ranges, names or *.names, perhaps with :PORT
+    #[arg(long, env = "HIBERNAL_EGRESS_ALLOW", value_name = "RULE,...", value_delimiter = ',')]
+    egress_allow: Vec<Destination>,
+    /// No sandbox or build reaches these
+    #[arg(long, env = "HIBERNAL_EGRESS_DENY", value_name = "RULE,...", value_delimiter = ',')]
+    egress_deny: Vec<Destination>,
+    /// Private addresses that sandboxes may reach like public ones
+    #[arg(long, env = "HIBERNAL_ALLOW_PRIVATE", value_name = "CIDR,...")]
+    allow_private: Option<PrivateRanges>,
+    /// All of the sandboxes' TCP goes through this proxy, and all else is denied: http:// or socks5://[USER:PASSWORD@]HOST:PORT
+    #[arg(long, env = "HIBERNAL_UPSTREAM_PROXY", value_name = "URL", hide_env_values = true)]
+    upstream_proxy: Option<String>,
+    /// The most sandboxes that run at once; idle ones are paused to make room [default: no limit]
+    #[arg(long, env = "HIBERNAL_MAX_RUNNING", value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    max_running: Option<u32>,
+    /// With less memory available, a sandbox starts only if idle ones can be hibernated [default: 128MiB]
+    #[arg(long, env = "HIBERNAL_MIN_FREE_MEMORY", value_name = "SIZE")]
+    min_free_memory: Option<Size>,
+    /// Ports are reached as <port>-<id>.<DOMAIN> [default: localhost and the port of --tls-listen or --listen]
     #[arg(long, env = "HIBERNAL_DOMAIN")]
     domain: Option<String>,
     /// The CPUs of a sandbox that asks for no number [default: 2]
@@ -86,6 +120,13 @@ pub(crate) struct Options {
     /// Where saves go: s3://BUCKET/PREFIX, gs://, az:// or file:///PATH. Without one, a lost host loses its sandboxes
     #[arg(long, env = "HIBERNAL_STORE", value_name = "URL")]
     store: Option<String>,
+    /// Encrypt all in a new store under the master key, without which nothing can then be recovered
+    #[arg(
+        long, env = "HIBERNAL_ENCRYPT_STORE", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+        default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new(),
+        hide_possible_values = true,
+    )]
+    encrypt_store: bool,
     /// How often a sandbox that writes is saved, unless it asks otherwise [default: 2s]
     #[arg(long, env = "HIBERNAL_SAVE_INTERVAL", value_name = "DURATION", value_parser = parse_duration)]
     save_interval: Option<Duration>,
@@ -113,6 +154,9 @@ pub(crate) struct Options {
 #[derive(Debug)]
 pub(crate) struct Config {
     pub(crate) listen: String,
+    /// Where to serve with TLS.
+    pub(crate) tls: Option<(String, Certificate)>,
+    pub(crate) header_timeout: Duration,
     pub(crate) domain: Option<String>,
     pub(crate) e2b_persist: bool,
     pub(crate) engine: Settings,
@@ -132,6 +176,21 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         options.domain.iter().all(is_host),
         "the domain is a bare host name, such as sandboxes.example.com:8700"
     );
+    let tls = match (options.tls_cert, options.tls_key, options.tls_listen) {
+        (Some(chain), Some(key), address) => {
+            Some((address.unwrap_or(TLS_ADDRESS.into()), Certificate::open(chain, key)?))
+        }
+        (None, None, None) => None,
+        _ => bail!("TLS needs both --tls-cert and --tls-key"),
+    };
+    let patience = options.header_timeout;
+    ensure!(
+        !patience.is_zero() && patience <= Duration::from_hours(1),
+        "--header-timeout is above zero, and at most an hour"
+    );
+    // Parsed here, since clap would repeat a password in its complaint.
+    let upstream = options.upstream_proxy.map(|url| url.parse()).transpose().map_err(anyhow::Error::msg)?;
+    let ceiling = Policy::of_lists(options.egress_allow, options.egress_deny);
     let mut engine = Settings::new(location.data_dir);
     let defaults = &mut engine.default_resources;
     defaults.cpus = options.default_cpus.unwrap_or(defaults.cpus);
@@ -142,6 +201,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
             .store
             .map(|url| url.trim().trim_end_matches('/').to_owned())
             .filter(|url| !url.is_empty()),
+        encrypts: options.encrypt_store,
         interval: options.save_interval.unwrap_or(engine.store.interval),
         max_lag: options.max_lag.unwrap_or(engine.store.max_lag),
         archive_after: options.archive_after.unwrap_or(engine.store.archive_after),
@@ -156,6 +216,9 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         default_idle: options.default_idle.unwrap_or(engine.default_idle),
         hibernate_after: options.hibernate_after.unwrap_or(engine.hibernate_after),
         memory_reserve: options.memory_reserve,
+        min_free_memory: options.min_free_memory.unwrap_or(engine.min_free_memory),
+        max_running: options.max_running.map(|most| most as usize),
+        egress: Bounds { ceiling, private: options.allow_private.unwrap_or_default(), upstream },
         criu: options.criu.unwrap_or(engine.criu),
         rclone: options.rclone.unwrap_or(engine.rclone),
         allows_docker: options.allow_docker.unwrap_or(engine.allows_docker),
@@ -171,7 +234,14 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         host_reserve: options.host_reserve.unwrap_or(engine.host_reserve),
         ..engine
     };
-    Ok(Config { listen: options.listen, domain: options.domain, e2b_persist: options.e2b_persist, engine })
+    Ok(Config {
+        listen: options.listen,
+        tls,
+        header_timeout: patience,
+        domain: options.domain,
+        e2b_persist: options.e2b_persist,
+        engine,
+    })
 }
 
 /// Parses the command line again, with the file's values as the defaults.

@@ -88,10 +88,7 @@ impl Command {
                 format.show(&commands, &heading, |all| all.iter().map(command_row).collect())
             }
             Self::Events { id, follow: false, after, format } => {
-                let heading = ["N", "TIME", "EVENT", "REASON", "BY", "DETAIL"];
-                format.show(&events(client, &id, after).await?, &heading, |all| {
-                    all.iter().map(event_row).collect()
-                })
+                show_events(client, &["sandboxes", &id, "events"], after, format).await
             }
             Self::Events { id, after, format, .. } => {
                 let request = client.get(&["sandboxes", &id, "events", "stream"]).query(&[("after", after)]);
@@ -109,13 +106,14 @@ fn event_row(event: &Event) -> Vec<String> {
     vec![event.sequence.to_string(), time(event.at), words(&event.kind), words(&event.reason), by, detail]
 }
 
-async fn events(client: &Client, id: &str, after: u32) -> Result<Vec<Event>> {
+pub(crate) async fn show_events(client: &Client, path: &[&str], after: u32, format: Format) -> Result<()> {
     let mut all = Vec::<Event>::new();
     loop {
         let page = [("after", all.last().map_or(after, |event| event.sequence)), ("limit", MAX_PAGE)];
-        let page: Vec<Event> = client.get(&["sandboxes", id, "events"]).query(&page).fetch().await?;
+        let page: Vec<Event> = client.get(path).query(&page).fetch().await?;
         if page.is_empty() {
-            return Ok(all);
+            let heading = ["N", "TIME", "EVENT", "REASON", "BY", "DETAIL"];
+            return format.show(&all, &heading, |all| all.iter().map(event_row).collect());
         }
         all.extend(page);
     }
@@ -194,6 +192,8 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
                 words(&sandbox.reason)
             )),
         ),
+        ("in quarantine", sandbox.quarantine.as_ref().map(|it| format!("since {}", time(it.at)))),
+        ("owner", Some(format!("{} in team {}", sandbox.owner, sandbox.team))),
         ("awake for", sandbox.awake.as_ref().map(awake)),
         ("not hibernated", sandbox.dump_failure.clone()),
         ("memory image", sandbox.memory_image_bytes.map(|size| size.to_string())),

@@ -5,16 +5,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use hibernal_api::wire::{
-    Deadline, Hold, NewSandbox, OnDeadline, Pause, Port, Problem, Resize, Resume, Sandbox, Seconds, Settings,
-    Worker,
+    BulkPause, BulkRemoval, Deadline, Hold, Link, NewLink, NewSandbox, OnDeadline, Pause, Port, Problem,
+    Resize, Resume, Sandbox, Seconds, Settings, Worker,
 };
 use hibernal_engine::model::{Depth, Size};
 use hibernal_engine::parse_duration;
 use reqwest::{Method, RequestBuilder};
 
+use crate::bulk::Many;
 use crate::client::{self, Call, Client, Refused};
 use crate::operations::Once;
 use crate::saves::Saving;
+use crate::security::Egress;
 use crate::volumes::Mounts;
 use crate::{builds, print};
 
@@ -27,7 +29,7 @@ pub(crate) enum Command {
     /// Put sandboxes to sleep
     Pause {
         #[command(flatten)]
-        targets: Targets,
+        targets: Many,
         /// How deeply
         #[arg(long, value_enum, default_value = "frozen")]
         to: Sleep,
@@ -89,11 +91,14 @@ pub(crate) enum Command {
         /// Make it need the API key again
         #[arg(long, conflicts_with = "publish")]
         unpublish: bool,
+        /// Print a link that needs no key, and lasts this long
+        #[arg(long, value_name = "DURATION", value_parser = seconds, conflicts_with_all = ["publish", "unpublish"])]
+        link: Option<Seconds>,
     },
     /// Remove sandboxes; for a day, undelete can bring them back
     Rm {
         #[command(flatten)]
-        targets: Targets,
+        targets: Many,
         /// Delete their disks now
         #[arg(long)]
         purge: bool,
@@ -135,8 +140,10 @@ pub(crate) struct Create {
     #[arg(long)]
     no_wake: bool,
     /// Cut the sandbox off from the internet
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["allow", "deny"])]
     no_outbound: bool,
+    #[command(flatten)]
+    egress: Egress,
     /// Let anyone who has its URL reach this port
     #[arg(long, value_name = "PORT")]
     publish: Vec<u16>,
@@ -159,7 +166,7 @@ pub(crate) struct Mortality {
     /// Make it a worker: ephemeral, and ended with this sandbox
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
-    /// Give the worker its parent's variables, and memory where there is any
+    /// Give the worker its parent's variables and secrets, and memory where there is any
     #[arg(long, requires = "parent")]
     inherit_secrets: bool,
 }
@@ -270,6 +277,8 @@ impl Create {
             max_lag_seconds: self.saving.max_lag,
             leave_out: self.saving.leave_out.into_iter().collect(),
             outbound: Some(!self.no_outbound),
+            network: self.egress.request(),
+            https_ports: Default::default(),
             public_ports: self.publish.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             env: self.env.into_iter().collect(),
@@ -305,7 +314,10 @@ impl Command {
                     Sleep::Stopped => Depth::Stopped,
                     Sleep::Archived => Depth::Archived,
                 });
-                targets.each(|id| act(id, "pause").json(&Pause { to })).await
+                let for_all = |select, dry_run| {
+                    client.post(&["bulk", "pause"]).json(&BulkPause { select, to, dry_run })
+                };
+                targets.each(|id| act(id, "pause").json(&Pause { to }), for_all).await
             }
             Self::Resume { targets, no_memory } => {
                 let resume = Resume { discard_memory: no_memory, ..Resume::default() };
@@ -352,7 +364,11 @@ impl Command {
                 .call()
                 .await
                 .map(drop),
-            Self::Port { id, port, publish, unpublish } => {
+            Self::Port { id, port, link: Some(expires_after_seconds), .. } => {
+                let request = client.post(&["sandboxes", &id, "ports", &port.to_string(), "links"]);
+                print::line(request.json(&NewLink { expires_after_seconds }).fetch::<Link>().await?.url)
+            }
+            Self::Port { id, port, publish, unpublish, .. } => {
                 let path = ["sandboxes", &id, "ports", &port.to_string()];
                 let request = match (publish, unpublish) {
                     (true, _) => client.put(&path),
@@ -362,7 +378,10 @@ impl Command {
                 print::line(request.fetch::<Port>().await?.url)
             }
             Self::Rm { targets, purge } => {
-                targets.each(|id| client.delete(&["sandboxes", id]).query(&[("purge", purge)])).await
+                let for_all = |select, dry_run| {
+                    client.post(&["bulk", "remove"]).json(&BulkRemoval { select, purge, dry_run })
+                };
+                targets.each(|id| client.delete(&["sandboxes", id]).query(&[("purge", purge)]), for_all).await
             }
             Self::Undelete(targets) => targets.each(|id| act(id, "undelete")).await,
         }

@@ -52,7 +52,11 @@ fn describe_store(store: &StoreStatus) -> String {
         0 => "everything is saved".into(),
         count => format!("{count} unsaved, with a lag of up to {lag:.1} s"),
     };
-    let parts = [Some(&store.url), store.problem.as_ref(), store.generation.is_some().then_some(&state)];
+    let parts = [
+        Some(&store.url).filter(|url| !url.is_empty()),
+        store.problem.as_ref(),
+        store.generation.is_some().then_some(&state),
+    ];
     parts.into_iter().flatten().cloned().collect::<Vec<_>>().join("; ")
 }
 
@@ -62,9 +66,15 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
             status.sandboxes.iter().map(|(state, count)| format!("{count} {state}")).collect();
         let facts = [
             ("server", format!("{}, version {}, node {}", client.url, status.version, status.node)),
+            ("team", status.team.clone()),
             ("started", print::time(status.started_at)),
             ("host", format!("{} CPUs, {}", status.cpus, status.memory_bytes)),
-            ("pool", format!("{} free of {}, on {}", status.pool_free_bytes, status.pool_bytes, status.pool)),
+            (
+                "pool",
+                format!("{} free of {}, on {}", status.pool_free_bytes, status.pool_bytes, status.pool)
+                    .trim_end_matches(", on ")
+                    .into(),
+            ),
             ("store", status.store.as_ref().map_or(NO_STORE.into(), describe_store)),
             ("sandboxes", if counts.is_empty() { "none".into() } else { counts.join(", ") }),
             (

@@ -1,6 +1,7 @@
 //! The `hibernal` command: the server, and a client of its native API.
 
 mod builds;
+mod bulk;
 mod checkpoints;
 mod client;
 mod config;
@@ -15,10 +16,12 @@ mod machine;
 mod operations;
 mod print;
 mod saves;
+mod security;
 mod serve;
 mod services;
 mod snapshots;
 mod store;
+mod teams;
 mod templates;
 mod transfer;
 mod volumes;
@@ -106,6 +109,13 @@ enum Remote {
     /// Manage the directories that sandboxes share, and that outlive them
     #[command(subcommand)]
     Volume(volumes::Command),
+    #[command(flatten)]
+    Security(security::Command),
+    /// Manage API keys
+    Key(teams::KeyCommand),
+    /// Manage teams, with their quotas, defaults and ceilings
+    #[command(subcommand)]
+    Team(Box<teams::TeamCommand>),
 }
 
 fn main() -> ExitCode {
@@ -181,6 +191,9 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Store(command) => command.run(client).await?,
         Remote::Service(command) => command.run(client).await?,
         Remote::Template(command) => command.run(client).await?,
+        Remote::Security(command) => command.run(client).await?,
+        Remote::Key(command) => command.run(client).await?,
+        Remote::Team(command) => command.run(client).await?,
         Remote::Volume(command) => command.run(client).await?,
     }
     Ok(0)

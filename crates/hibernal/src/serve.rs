@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
+use hibernal_api::Listener;
 use hibernal_engine::{Engine, once_released};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -33,9 +34,18 @@ async fn serve(config: Config) -> Result<()> {
         .with_target(false)
         .init();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let listener =
-        listen(&config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
-    let mut address = listener.local_addr()?;
+    let bind =
+        async |address: &str| listen(address).await.with_context(|| format!("cannot listen on {address}"));
+    let mut listeners = vec![Listener { socket: bind(&config.listen).await?, certificate: None }];
+    let (mut address, mut secure) = (listeners[0].socket.local_addr()?, None);
+    if let Some((address, certificate)) = config.tls {
+        let socket = bind(&address).await?;
+        secure = Some(socket.local_addr()?);
+        listeners.push(Listener { socket, certificate: Some(certificate.into()) });
+    }
+    if !address.ip().is_loopback() {
+        tracing::warn!("{address} has no TLS, so keys that are sent to it can be read on the way");
+    }
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
@@ -49,8 +59,9 @@ async fn serve(config: Config) -> Result<()> {
         tracing::warn!("cannot write {}, so clients need HIBERNAL_URL: {error}", url_file.display());
     }
 
+    secure.inspect(|address| tracing::info!("serving TLS on {address}"));
     tracing::info!("listening on http://{address}; \"hibernal env\" prints what clients need");
-    let domain = config.domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
+    let domain = config.domain.unwrap_or_else(|| format!("localhost:{}", secure.unwrap_or(address).port()));
     let stop = async {
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -58,8 +69,13 @@ async fn serve(config: Config) -> Result<()> {
         }
         tracing::info!("shutting down; sandboxes keep running");
     };
-    let api = hibernal_api::Config { domain, e2b_persist: config.e2b_persist };
-    hibernal_api::serve(listener, engine.clone(), api, stop).await;
+    let api = hibernal_api::Config {
+        domain,
+        is_secure: secure.is_some(),
+        header_timeout: config.header_timeout,
+        e2b_persist: config.e2b_persist,
+    };
+    hibernal_api::serve(listeners, engine.clone(), api, stop).await;
     engine.shutdown().await.context("cannot shut down cleanly")
 }
 

@@ -27,7 +27,7 @@ pub(crate) enum Command {
         /// Fetch every sandbox now, and not on first use
         #[arg(long, conflicts_with = "rehearse")]
         prefetch: bool,
-        /// The lost server's master.key, without which sandboxes get new tokens and no variables
+        /// The lost server's master.key, without which an encrypted store cannot be read, and any other gives no tokens, variables or secrets
         #[arg(long, value_name = "FILE")]
         master_key: Option<PathBuf>,
         #[command(flatten)]
@@ -137,7 +137,7 @@ fn show_recovered(report: &Recovered, is_rehearsal: bool, format: Format) -> Res
     );
     if !report.has_master_key {
         eprintln!(
-            "This server lacks the old master key, so tokens are new and variables are missing until master.key is that key"
+            "This server lacks the old master key, so tokens are new and variables and secrets are missing until master.key is that key"
         );
     }
     ensure!(report.problems.is_empty(), report.problems.join("\nhibernal: "));

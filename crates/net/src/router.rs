@@ -1,6 +1,6 @@
 //! The namespace between the sandboxes and the host, and the links into it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
@@ -10,12 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
 use rtnetlink::packet_route::address::AddressAttribute;
-use rtnetlink::packet_route::link::{InfoData, InfoVeth};
+use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
-use crate::addresses::{self, GATEWAY, MAX_LINKS, PREFIX, PRIVATE, SANDBOX};
+use crate::addresses::{self, GATEWAY, MAX_LINKS, METADATA, PREFIX, PRIVATE, PrivateRanges, SANDBOX};
+use crate::chains::{PASS, TO_PROXY};
+use crate::denials::LOG_GROUP;
 use crate::namespace::{self, Namespace};
-use crate::nft;
+use crate::{nft, proxy};
 
 const UPLINK: &str = "uplink";
 const ADDRESS_CHECK: Duration = Duration::from_secs(5);
@@ -44,11 +46,19 @@ pub(crate) struct Router {
     next_slot: AtomicU16,
 }
 
+/// The router's end of a sandbox's link.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Plug {
+    pub(crate) slot: u16,
+    index: u32,
+}
+
 impl Router {
-    pub(crate) async fn open(path: &Path, host_link: &str) -> Result<Self> {
+    pub(crate) async fn open(path: &Path, host_link: &str, opened: &PrivateRanges) -> Result<Self> {
         let namespace = Namespace::pinned_at(path).await?;
         let own = addresses_of(&namespace::netlink()?).await?;
-        namespace.run(move || configure(&own)).await?;
+        let script = format!("{}\n{}", rules(opened), refuse_host(&own));
+        namespace.run(move || configure(&script)).await?;
         let netlink = namespace.netlink().await?;
         netlink.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
         netlink.address().add(LOOPBACK, GATEWAY.into(), 32).replace().execute().await?;
@@ -84,18 +94,47 @@ impl Router {
         bring_up(&self.netlink, UPLINK, inner, 31, outer).await
     }
 
-    pub(crate) async fn attach(&self, sandbox: Namespace, outbound: bool) -> Result<()> {
+    /// The link is closed until it is assigned to a group.
+    pub(crate) async fn attach(&self, sandbox: Namespace) -> Result<Plug> {
         let inside = sandbox.netlink().await?;
         inside.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
-        if !outbound {
-            return Ok(());
-        }
         let slot = self.add_link(&sandbox).await?;
-        let route = RouteMessageBuilder::<Ipv4Addr>::new()
-            .destination_prefix(addresses::alias(slot), 32)
-            .output_interface(index_of(&self.netlink, &link_name(slot)).await?);
-        self.netlink.route().add(route.build()).execute().await?;
-        bring_up(&inside, "eth0", SANDBOX, PREFIX, GATEWAY).await
+        let index = index_of(&self.netlink, &link_name(slot)).await?;
+        let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(addresses::alias(slot), 32);
+        self.netlink.route().add(route.output_interface(index).build()).execute().await?;
+        bring_up(&inside, "eth0", SANDBOX, PREFIX, GATEWAY).await.map(|()| Plug { slot, index })
+    }
+
+    /// Also labels the link, so that a restarted server finds it. One that has gone needs no rules.
+    pub(crate) async fn assign(&self, plug: Plug, owner: &str, group: u32) -> Result<()> {
+        let change = LinkUnspec::new_with_index(plug.index).alias(owner).link_group(group);
+        match self.netlink.link().set(change.build()).execute().await {
+            Err(rtnetlink::Error::NetlinkError(error)) if error.raw_code() == -libc::ENODEV => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    /// The sandboxes' links by owner, and the groups that they are in.
+    pub(crate) async fn plugs(&self) -> Result<(HashMap<String, Plug>, BTreeSet<u32>)> {
+        let mut links: Vec<_> = self.netlink.link().get().execute().try_collect().await?;
+        // The kernel takes its time to remove the link that a sandbox had before its last sleep.
+        links.sort_by_key(|link| link.header.index);
+        let (mut plugs, mut groups) = (HashMap::new(), BTreeSet::new());
+        for link in links {
+            let (mut slot, mut owner, index) = (None, None, link.header.index);
+            for attribute in link.attributes {
+                match attribute {
+                    LinkAttribute::IfName(name) => {
+                        slot = name.strip_prefix('s').and_then(|it| it.parse().ok())
+                    }
+                    LinkAttribute::IfAlias(alias) => owner = Some(alias),
+                    LinkAttribute::Group(group) => drop(groups.insert(group)),
+                    _ => {}
+                }
+            }
+            plugs.extend(owner.zip(slot.map(|slot| Plug { slot, index })));
+        }
+        Ok((plugs, groups))
     }
 
     /// The kernel is the only record of which slots are taken.
@@ -195,8 +234,8 @@ async fn remove_link(netlink: &Handle, name: &str) -> Result<()> {
 }
 
 /// Runs inside the router.
-fn configure(host: &BTreeSet<Ipv4Addr>) -> Result<()> {
-    nft::apply(&format!("{}\n{}", rules(), refuse_host(host)))?;
+fn configure(script: &str) -> Result<()> {
+    nft::apply(script)?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }
@@ -207,23 +246,42 @@ fn configure(host: &BTreeSet<Ipv4Addr>) -> Result<()> {
 }
 
 /// The aliases of all slots are loaded at once, so that starting a sandbox changes no rule.
-fn rules() -> String {
+fn rules(opened: &PrivateRanges) -> String {
     let aliases: Vec<_> =
         (0..MAX_LINKS).map(|slot| format!("{}: {}", link_name(slot), addresses::alias(slot))).collect();
     let (aliases, sandbox_bits) = (aliases.join(", "), SANDBOX.to_bits());
+    let opened: String = opened.0.iter().map(|range| format!("ip daddr {range} return\n")).collect();
+    let proxy_port = proxy::PORT;
     format!(
-        r#"flush ruleset
+        r#"table ip router; delete table ip router
         table ip router {{
             map aliases {{ type ifname: ipv4_addr; elements = {{ {aliases} }}; }}
             set private {{ type ipv4_addr; flags interval; elements = {{ {PRIVATE} }}; }}
             set host {{ type ipv4_addr; }}
             set connections {{ type ipv4_addr; flags dynamic; size {MAX_LINKS}; }}
+            set logged {{ type ipv4_addr; flags dynamic, timeout; timeout 1m; size {MAX_LINKS}; }}
 
             # Before connection tracking, and before fragments are put together.
             chain identify {{
                 type filter hook prerouting priority -450;
                 iifname "s*" ip saddr != {SANDBOX} drop
                 iifname "s*" ip saddr set iifname map @aliases
+            }}
+            # The table of policies has marked the packet by now.
+            chain divert {{
+                type nat hook prerouting priority dstnat;
+                meta mark {TO_PROXY} tcp flags & (syn | ack) == syn goto divert_unless_private
+            }}
+            chain divert_unless_private {{
+                jump screen
+                meta mark {TO_PROXY} meta l4proto tcp dnat to {GATEWAY}:{proxy_port}
+            }}
+            # It takes the mark away where no policy may allow.
+            chain screen {{
+                ip daddr @host meta mark set 0
+                ip daddr {METADATA} meta mark set 0
+                {opened}
+                ip daddr @private meta mark set 0
             }}
             chain restore {{
                 type filter hook postrouting priority 200;
@@ -233,13 +291,14 @@ fn rules() -> String {
             chain input {{
                 type filter hook input priority filter; policy drop;
                 iifname "s*" ip daddr {GATEWAY} meta l4proto {{ tcp, udp }} th dport 53 goto admit
+                iifname "s*" ct status dnat meta mark != 0 goto admit
                 iifname "s*" goto refuse
             }}
             chain forward {{
                 type filter hook forward priority filter; policy drop;
+                iifname "s*" jump screen
+                iifname "s*" meta mark != {PASS} goto deny
                 ct state established,related accept
-                iifname "s*" ip daddr @private goto refuse
-                iifname "s*" ip daddr @host goto refuse
                 # A connection from before a hibernation or a fork is reset, and not left to hang.
                 iifname "s*" tcp flags & (syn | ack) != syn goto refuse
                 iifname "s*" oifname "{UPLINK}" ct state new goto admit
@@ -247,6 +306,10 @@ fn rules() -> String {
             chain admit {{
                 ct state new add @connections {{ ip saddr ct count over {CONNECTIONS_PER_SANDBOX} }} goto refuse
                 accept
+            }}
+            chain deny {{
+                update @logged {{ ip saddr limit rate 20/second burst 50 packets }} log group {LOG_GROUP}
+                goto refuse
             }}
             chain refuse {{
                 meta l4proto tcp reject with tcp reset

@@ -51,7 +51,8 @@ macro_rules! byte_id {
 
 byte_id!(Hash, 32);
 byte_id!(
-    /// Milliseconds since 1970 in six bytes, and ten random ones.
+    /// Milliseconds since 1970 in six bytes, and ten that are random but for the last bit, which is set if
+    /// the blobs that were first put in the pack are enciphered.
     PackId,
     16
 );
@@ -63,9 +64,17 @@ impl Hash {
 }
 
 impl PackId {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(is_sealed: bool) -> Self {
         let millis = Timestamp::now().as_millisecond() as u128;
-        Self((millis << 80 | rand::random::<u128>() >> 48).to_be_bytes())
+        Self((millis << 80 | rand::random::<u128>() >> 49 << 1 | u128::from(is_sealed)).to_be_bytes())
+    }
+
+    pub(crate) fn is_sealed(self) -> bool {
+        self.0[15] & 1 == 1
+    }
+
+    pub(crate) fn bytes(self) -> [u8; 16] {
+        self.0
     }
 
     pub(crate) fn made_at(self) -> Timestamp {

@@ -4,6 +4,8 @@
 //! hibernal 1 <BLAKE3 of the rest, in hex>
 //! {"...": ...}
 //! ```
+//!
+//! Where that line ends in ` sealed`, the rest is a nonce and the encrypted JSON.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,20 +21,23 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::error::optional;
+use crate::sealing::Sealing;
 use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
+const SEALED: &str = "sealed";
 const MAX_RECORD: u64 = 256 << 20;
 /// How many small requests one piece of work has under way.
 pub(crate) const PARALLEL: usize = 32;
 
 #[derive(Debug)]
-pub(crate) struct Bucket(Arc<dyn ObjectStore>);
+pub(crate) struct Bucket(Arc<dyn ObjectStore>, RwLock<Sealing>);
 
 fn connect(url: &Url) -> anyhow::Result<Arc<dyn ObjectStore>> {
     // Whoever needs an answer tries again by itself, and meanwhile should be able to say what is wrong.
@@ -82,14 +87,22 @@ fn unavailable(error: object_store::Error) -> Error {
 }
 
 impl Bucket {
-    pub(crate) fn open(url: &str) -> anyhow::Result<Self> {
+    pub(crate) fn open(url: &str, sealing: Sealing) -> anyhow::Result<Self> {
         let url =
             Url::parse(url).context("a store looks like s3://bucket/prefix or file:///absolute/path")?;
         ensure!(
             url.username().is_empty() && url.password().is_none() && url.query().is_none(),
             "credentials and options go in variables such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
         );
-        connect(&url).map(Self)
+        Ok(Self(connect(&url)?, sealing.into()))
+    }
+
+    pub(crate) fn sealing(&self) -> Sealing {
+        *self.1.read()
+    }
+
+    pub(crate) fn set_sealing(&self, sealing: Sealing) {
+        *self.1.write() = sealing;
     }
 
     /// False if the name is taken, which may be by this very request, retried.
@@ -157,11 +170,24 @@ impl Bucket {
     }
 
     pub(crate) async fn create_record(&self, name: &str, record: &impl Serialize) -> Result<bool> {
-        let body = serde_json::to_string(record).map_err(anyhow::Error::from)? + "\n";
-        self.create(name, format!("hibernal {FORMAT} {}\n{body}", blake3::hash(body.as_bytes())).into()).await
+        self.create_as(name, record, self.sealing().is_on).await
     }
 
     pub(crate) async fn record<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        self.record_as(name, self.sealing().is_on).await
+    }
+
+    pub(crate) async fn create_as(&self, name: &str, record: &impl Serialize, seals: bool) -> Result<bool> {
+        let json = serde_json::to_string(record).map_err(anyhow::Error::from)? + "\n";
+        let (body, flag) = match seals {
+            true => (self.sealing().seal(name, json.as_bytes())?, format!(" {SEALED}")),
+            false => (json.into(), String::new()),
+        };
+        let head = format!("hibernal {FORMAT} {}{flag}\n", blake3::hash(&body));
+        self.create(name, [head.as_bytes(), &body].concat()).await
+    }
+
+    pub(crate) async fn record_as<T: DeserializeOwned>(&self, name: &str, must_be_sealed: bool) -> Result<T> {
         let data = self.get(name).await?;
         let (head, body) =
             data.split_at(data.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1));
@@ -172,6 +198,11 @@ impl Bucket {
             Some(format) if format > FORMAT => return Err(Error::Newer { object: name.into(), format }),
             _ => return Err(Error::corrupt(name, "its checksum is wrong")),
         }
-        serde_json::from_slice(body).map_err(|error| Error::corrupt(name, error))
+        let parse = |json: &[u8]| serde_json::from_slice(json).map_err(|error| Error::corrupt(name, error));
+        match words.next() {
+            Some(SEALED) => parse(&self.sealing().open(name, body)?),
+            _ if must_be_sealed => Err(Error::corrupt(name, "it is not encrypted, though the store is")),
+            _ => parse(body),
+        }
     }
 }

@@ -110,7 +110,7 @@ impl Store {
         bucket.delete(due.keys().map(|pack| pack.object(team)).collect()).await?;
         if waiting != before.packs || before.lists.len() > 1 {
             if !waiting.is_empty() {
-                bucket.create_record(&format!("{team}/condemned/{}", PackId::new()), &waiting).await?;
+                bucket.create_record(&format!("{team}/condemned/{}", PackId::new(false)), &waiting).await?;
             }
             bucket.delete(before.lists).await?;
         }

@@ -136,7 +136,7 @@ impl Store {
     }
 
     async fn write_moved(&self, team: &str, data: Vec<u8>, record: Record, moves: &mut Moves) -> Result<()> {
-        let (bucket, pack, hash) = (self.bucket(), PackId::new(), blake3::hash(&data));
+        let (bucket, pack, hash) = (self.bucket(), PackId::new(false), blake3::hash(&data));
         let name = pack.object(team);
         bucket.create(&name, data).await?;
         if blake3::hash(&bucket.get(&name).await?) != hash {

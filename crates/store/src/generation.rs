@@ -25,6 +25,8 @@ pub struct Marker {
     pub token: String,
     /// Tells master keys apart, and reveals nothing of them.
     pub master_key: String,
+    /// Whether all else in the store is encrypted under that key. Markers never are.
+    pub is_encrypted: bool,
     pub at: Timestamp,
 }
 
@@ -60,7 +62,9 @@ impl Store {
     /// `None` for a store that has never had one.
     pub async fn owner(&self) -> Result<Option<(Generation, Marker)>> {
         match self.newest("").await? {
-            Some(generation) => Ok(Some((generation, self.bucket().record(&marker_name(generation)).await?))),
+            Some(generation) => {
+                Ok(Some((generation, self.bucket().record_as(&marker_name(generation), false).await?)))
+            }
             None => Ok(None),
         }
     }
@@ -68,7 +72,9 @@ impl Store {
     /// Fences the owner of the generation before. It fails with [`Error::Fenced`] if another was quicker.
     pub async fn claim(&self, generation: Generation, marker: &Marker) -> Result<()> {
         let (bucket, name) = (self.bucket(), marker_name(generation));
-        if !bucket.create_record(&name, marker).await? && bucket.record::<Marker>(&name).await? != *marker {
+        if !bucket.create_as(&name, marker, false).await?
+            && bucket.record_as::<Marker>(&name, false).await? != *marker
+        {
             return Err(Error::Fenced);
         }
         Ok(())

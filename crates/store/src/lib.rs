@@ -17,6 +17,7 @@ mod reader;
 mod restore;
 mod retention;
 mod scan;
+mod sealing;
 mod tree;
 mod verify;
 mod window;
@@ -42,6 +43,7 @@ use self::reader::NodeCache;
 pub use self::reader::Reader;
 pub use self::retention::Retention;
 pub use self::scan::{Saved, Scope};
+use self::sealing::Sealing;
 pub use self::tree::Tree;
 pub use self::verify::Checker;
 pub use self::window::unless;
@@ -69,10 +71,10 @@ struct Shared {
 }
 
 impl Store {
-    /// Makes no request. Credentials come from the provider's usual variables.
-    pub fn open(url: &str, owners: Owners, grace: Duration) -> anyhow::Result<Self> {
+    /// Makes no request. Credentials come from the provider's usual variables. `key` opens what is encrypted.
+    pub fn open(url: &str, owners: Owners, grace: Duration, key: &[u8; 32]) -> anyhow::Result<Self> {
         Ok(Self(Arc::new(Shared {
-            bucket: Bucket::open(url)?,
+            bucket: Bucket::open(url, Sealing::new(key, false))?,
             owners,
             grace,
             nodes: NodeCache::default(),
@@ -81,6 +83,11 @@ impl Store {
             uploads: Arc::new(Semaphore::new(SPARE_UPLOADS)),
             downloads: Arc::new(Semaphore::new(SPARE_DOWNLOADS)),
         })))
+    }
+
+    /// With `encrypts`, all that is written from here on is encrypted, and a record that is not is refused.
+    pub fn use_key(&self, key: &[u8; 32], encrypts: bool) {
+        self.bucket().set_sealing(Sealing::new(key, encrypts));
     }
 
     fn bucket(&self) -> &Bucket {

@@ -111,8 +111,15 @@ impl Reader {
             let range = start..run.iter().map(end).max().unwrap_or(start);
             let data = self.store.bucket().get_range(&from.object(&self.team), range).await?;
             let part = |item @ &((_, offset), index): &(Place, usize)| {
-                let stored = data.slice((u64::from(offset) - start) as usize..(end(item) - start) as usize);
-                (index, Fetched { blob: blobs[index], from, stored })
+                let blob = blobs[index];
+                let mut stored =
+                    data.slice((u64::from(offset) - start) as usize..(end(item) - start) as usize);
+                if blob.pack.is_sealed() {
+                    let mut plain = stored.to_vec();
+                    self.store.bucket().sealing().apply(blob.place(), &mut plain);
+                    stored = plain.into();
+                }
+                (index, Fetched { blob, from, stored })
             };
             Ok::<_, Error>(run.iter().map(part).collect::<Vec<_>>())
         };

@@ -281,7 +281,7 @@ mod tests {
             self.0.push(Arc::new(Node { height: node.height, entries: node.entries.clone() }));
             Ok(Blob {
                 hash: Hash::of(b""),
-                pack: PackId::new(),
+                pack: PackId::new(false),
                 offset: self.0.len() as u32 - 1,
                 length: 1,
                 size: 1,

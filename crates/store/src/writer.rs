@@ -56,7 +56,7 @@ impl Store {
             stopping: stopping.clone(),
             team: team.into(),
             reader: self.reader(team),
-            pack: (PackId::new(), PACK_MAGIC.into()),
+            pack: (PackId::new(self.bucket().sealing().is_on), PACK_MAGIC.into()),
             packed: HashMap::new(),
             borrowed: Vec::new(),
         }
@@ -90,12 +90,15 @@ impl Writer {
     }
 
     /// Blocks.
-    pub(crate) fn add(&mut self, Packed { hash, size, stored }: Packed) -> Result<Blob> {
+    pub(crate) fn add(&mut self, Packed { hash, size, mut stored }: Packed) -> Result<Blob> {
         if let Some(blob) = self.packed.get(&hash) {
             return Ok(*blob);
         }
         let (pack, data) = &mut self.pack;
         let blob = Blob { hash, pack: *pack, offset: data.len() as u32, length: stored.len() as u32, size };
+        if pack.is_sealed() {
+            self.store.bucket().sealing().apply(blob.place(), &mut stored);
+        }
         data.extend(stored);
         self.packed.insert(hash, blob);
         if data.len() >= PACK_SIZE {
@@ -106,7 +109,8 @@ impl Writer {
     }
 
     fn upload(&mut self) -> Result<()> {
-        let (id, data) = std::mem::replace(&mut self.pack, (PackId::new(), PACK_MAGIC.into()));
+        let next = (PackId::new(self.pack.0.is_sealed()), PACK_MAGIC.into());
+        let (id, data) = std::mem::replace(&mut self.pack, next);
         let (blobs, now) = (std::mem::take(&mut self.packed), Timestamp::now());
         let (Dedup { store, packs, pins }, name, closing) =
             (self.dedup.clone(), id.object(&self.team), self.uploads.closing());

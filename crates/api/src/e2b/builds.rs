@@ -5,7 +5,6 @@ use axum::http::header::HOST;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
-use constant_time_eq::constant_time_eq;
 use hibernal_engine::WantedResources;
 use hibernal_engine::model::{BuildState, LogLine, Size};
 use jiff::Timestamp;
@@ -16,7 +15,8 @@ use super::create::{resources, without_namespace};
 use super::describe::{time, with};
 use super::recipe::Description;
 use super::templates::status;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Query, header};
+use crate::access::{Key, Pass};
+use crate::extract::{DEFAULT_PAGE, Input, Query, header};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body};
 
@@ -71,7 +71,6 @@ async fn request(
 
 #[derive(Serialize, Deserialize)]
 struct Permit {
-    team: String,
     hash: String,
     expiry: i64,
     signature: String,
@@ -85,9 +84,8 @@ async fn find_files(
 ) -> Result<(StatusCode, Json<Value>)> {
     let (present, expiry) =
         (app.engine.has_build_files(&caller, &hash).await?, Timestamp::now().as_second() + UPLOAD_SECONDS);
-    let signature = app.engine.build_files_signature(&caller.team, &hash, expiry);
-    let permit =
-        serde_html_form::to_string(Permit { team: caller.team.to_string(), hash, expiry, signature });
+    let signature = app.engine.build_files_token(&caller, &hash, expiry).unwrap_or_default();
+    let permit = serde_html_form::to_string(Permit { hash, expiry, signature });
     // The client is sent back to the address by which it has reached the server.
     let scheme = header(&headers, "x-forwarded-proto").filter(|scheme| *scheme == "https").unwrap_or("http");
     let host = header(&headers, HOST).unwrap_or(&app.config.domain);
@@ -103,14 +101,11 @@ async fn upload_files(
     Query(permit): Query<Permit>,
     request: Request,
 ) -> Result<StatusCode> {
-    let team = permit.team.as_str().into();
-    let expected = app.engine.build_files_signature(&team, &permit.hash, permit.expiry);
-    if !constant_time_eq(expected.as_bytes(), permit.signature.as_bytes())
-        || permit.expiry < Timestamp::now().as_second()
-    {
-        return Err(Refusal::unauthorized("the upload's signature is wrong, or has expired"));
-    }
-    app.engine.put_build_files(&team, &permit.hash, body::archive(request)?).await?;
+    let caller = app.engine.holder_of_build_files_token(&permit.signature, &permit.hash, permit.expiry);
+    let caller =
+        caller.ok_or_else(|| Refusal::unauthorized("the upload's signature is wrong, or has expired"))?;
+    Pass::grant(request.extensions(), caller.lapse());
+    app.engine.put_build_files(&caller.team, &permit.hash, body::archive(request)?).await?;
     Ok(StatusCode::OK)
 }
 

@@ -55,7 +55,8 @@ impl Error {
             (Some(ErrorKind::OutcomeUnknown | ErrorKind::Conflict), _) => {
                 ("failed_precondition", StatusCode::BAD_REQUEST)
             }
-            (Some(ErrorKind::Exhausted), _) => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+            (_, StatusCode::TOO_MANY_REQUESTS) => ("resource_exhausted", StatusCode::TOO_MANY_REQUESTS),
+            (_, StatusCode::FORBIDDEN) => ("permission_denied", StatusCode::FORBIDDEN),
             (_, StatusCode::NOT_FOUND) => ("not_found", StatusCode::NOT_FOUND),
             (_, StatusCode::SERVICE_UNAVAILABLE) => ("unavailable", StatusCode::SERVICE_UNAVAILABLE),
             (_, StatusCode::GATEWAY_TIMEOUT) => ("deadline_exceeded", StatusCode::GATEWAY_TIMEOUT),

@@ -1,16 +1,16 @@
 //! E2B's request for a new sandbox, and its defaults.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hibernal_engine::model::{
-    DeadlineAction, Depth, Metadata, NetworkSettings, PublicPorts, Size, TimeLimits, Wake,
-};
+use hibernal_engine::model::{DeadlineAction, Depth, Ingress, Metadata, PublicPorts, Size, TimeLimits, Wake};
 use hibernal_engine::protocol::Env;
 use hibernal_engine::{NewMount, NewSandbox, NewSource, WantedResources};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::ENVD_PORT;
+use super::network::Egress;
 use crate::Config;
 use crate::refusal::{Refusal, Result};
 
@@ -54,8 +54,9 @@ struct Network {
     allow_public_traffic: Option<bool>,
     expose_localhost_ports: Option<bool>,
     mask_request_host: Option<String>,
+    https_ports: Option<BTreeSet<u16>>,
     #[serde(flatten)]
-    others: Others,
+    egress: Egress,
 }
 
 /// Fields that are not read. Those that a newer SDK adds must not break a request.
@@ -112,14 +113,10 @@ impl Create {
     pub(super) fn translate(self, default_timeout: u32, config: &Config) -> Result<NewSandbox> {
         let network = self.network.unwrap_or_default();
         self.others.refuse(&["iam"])?;
-        network.others.refuse(&[
-            "allowOut",
-            "denyOut",
-            "dnsServers",
-            "egressProxy",
-            "httpsPorts",
-            "rules",
-        ])?;
+        let https_ports = network.https_ports.unwrap_or_default();
+        if https_ports.contains(&ENVD_PORT) {
+            return Err(Refusal::invalid(format!("httpsPorts cannot have envd's port, {ENVD_PORT}")));
+        }
 
         let (pauses, depth) = (self.auto_pause.unwrap_or(config.e2b_persist), depth(self.auto_pause_memory));
         let may_wake = pauses && depth == Depth::Frozen;
@@ -148,8 +145,9 @@ impl Create {
             },
             worker: None,
             saving: Default::default(),
-            network: NetworkSettings {
-                outbound: self.allow_internet_access.unwrap_or(true),
+            egress: network.egress.translate(self.allow_internet_access)?,
+            ingress: Ingress {
+                https_ports,
                 public_ports: match network.allow_public_traffic {
                     Some(false) => PublicPorts::Only(Default::default()),
                     _ => PublicPorts::All,

@@ -40,11 +40,11 @@ fn identity(record: &model::Sandbox) -> Value {
 /// What a client needs to use a sandbox.
 pub(super) fn handle(app: &App, sandbox: &Sandbox) -> Value {
     let record = sandbox.record();
-    let is_private = record.network.public_ports != PublicPorts::All;
+    let is_private = record.ingress.public_ports != PublicPorts::All;
     let access = json!({
         "domain": app.config.domain,
         "envdAccessToken": sandbox.token(Token::Access),
-        "trafficAccessToken": is_private.then(|| sandbox.token(Token::Traffic)),
+        "trafficAccessToken": sandbox.token(Token::Traffic).filter(|_| is_private),
     });
     with(identity(&record), access)
 }
@@ -76,13 +76,9 @@ pub(super) fn listed(record: &model::Sandbox) -> Value {
 
 pub(super) fn detail(app: &App, sandbox: &Sandbox) -> Value {
     let record = sandbox.record();
-    let network = json!({
-        "allowPublicTraffic": record.network.public_ports == PublicPorts::All,
-        "exposeLocalhostPorts": record.network.loopback_ports,
-    });
     let details = json!({
-        "allowInternetAccess": record.network.outbound,
-        "network": with(network, json!({ "maskRequestHost": record.network.host_header })),
+        "allowInternetAccess": record.egress.policy.allows_rest,
+        "network": super::network::describe(sandbox),
         "lifecycle": {
             "onTimeout": if record.on_deadline == DeadlineAction::Remove { "kill" } else { "pause" },
             "autoResume": record.wake != Wake::Never,

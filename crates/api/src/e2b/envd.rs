@@ -2,6 +2,7 @@
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
 use axum::http::request::Parts;
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
@@ -13,8 +14,9 @@ use hibernal_engine::protocol::Env;
 use hibernal_engine::{Files, Sandbox, Token};
 use tower_http::cors::CorsLayer;
 
-use super::{JSON, connect, files, filesystem, find, presents, process, sandbox_error};
+use super::{JSON, connect, files, filesystem, find, opened_with, process, sandbox_error};
 use crate::App;
+use crate::access::let_in;
 use crate::extract::credential;
 use crate::refusal::{Refusal, Result, shape};
 use crate::route::Target;
@@ -40,7 +42,13 @@ async fn shape_errors(request: Request, next: Next) -> Response {
     let rpc_error =
         response.extensions_mut().get::<Refusal>().filter(|_| is_rpc).and_then(connect::Error::of);
     match rpc_error {
-        Some(error) => error.respond(is_stream),
+        Some(error) => {
+            let mut shaped = error.respond(is_stream);
+            shaped
+                .headers_mut()
+                .extend(response.headers_mut().remove(RETRY_AFTER).map(|wait| (RETRY_AFTER, wait)));
+            shaped
+        }
         None => shape(response, JSON, |refusal| sandbox_error(refusal, id.as_deref())).await,
     }
 }
@@ -63,10 +71,9 @@ impl FromRequestParts<App> for Session {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let target =
             parts.extensions.get().ok_or_else(|| Refusal::invalid("the request names no sandbox"))?;
-        let sandbox = find(app, target).await?;
-        if !presents(&sandbox, Token::Access, &parts.headers) {
-            return Err(Refusal::unauthorized("the sandbox's access token is missing or wrong"));
-        }
+        let sandbox = opened_with(&find(app, target).await?, Token::Access, &parts.headers)
+            .ok_or_else(|| Refusal::unauthorized("the sandbox's access token is missing or wrong"))?;
+        let_in(parts, app, sandbox.caller()?, sandbox.lapse())?;
         let user = credential(&parts.headers, "Basic").map(|encoded| {
             let text = BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
             let user = text.and_then(|text| text.split(':').next().map(String::from));

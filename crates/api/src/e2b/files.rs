@@ -21,7 +21,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{find, presents};
+use super::{find, opened_with};
+use crate::access::let_in;
 use crate::body::Upload;
 use crate::extract::{Query, header};
 use crate::refusal::{Refusal, Result};
@@ -67,8 +68,9 @@ impl FromRequestParts<App> for Grant {
             Some(target) => Some(find(app, target).await?),
             None => None,
         };
-        let sandbox = match named {
-            Some(sandbox) if presents(&sandbox, Token::Access, &parts.headers) => Some(sandbox),
+        let sandbox = match named.as_ref().and_then(|named| opened_with(named, Token::Access, &parts.headers))
+        {
+            Some(sandbox) => Some(sandbox),
             _ if query.signature.is_none() => {
                 return Err(Refusal::unauthorized(
                     "the request has neither a signature nor the access token",
@@ -77,12 +79,12 @@ impl FromRequestParts<App> for Grant {
             _ if query.signature_expiration.is_some_and(|at| at < Timestamp::now().as_second()) => {
                 return Err(Refusal::unauthorized("signature is already expired"));
             }
-            Some(sandbox) => {
-                query.is_signed_with(&sandbox.token(Token::Access), operation).then_some(sandbox)
+            None => {
+                app.engine.sandbox_by_token(named, |token| query.is_signed_with(token, operation)).await?
             }
-            None => app.engine.sandbox_by_token(|token| query.is_signed_with(token, operation)).await?,
         };
         let sandbox = sandbox.ok_or_else(|| Refusal::unauthorized("invalid signature"))?;
+        let_in(parts, app, sandbox.caller()?, sandbox.lapse())?;
         Ok(Self {
             files: sandbox.files(Some(query.username).filter(|name| !name.is_empty())),
             path: query.path,

@@ -7,9 +7,11 @@ mod describe;
 mod envd;
 mod files;
 mod filesystem;
+mod network;
 mod process;
 mod recipe;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod templates;
 mod volumes;
@@ -25,10 +27,10 @@ use serde_json::{Value, json};
 use tower_http::cors::CorsLayer;
 
 pub(crate) use self::envd::router as envd_router;
-use crate::extract::Key;
+use crate::extract::header;
 use crate::refusal::{Refusal, Result, shape};
 use crate::route::Target;
-use crate::{App, proxy};
+use crate::{App, ingress};
 
 pub(crate) const ENVD_PORT: u16 = 49983;
 pub(crate) const SANDBOX_HEADER: &str = "e2b-sandbox-id";
@@ -51,6 +53,7 @@ pub(crate) fn control_router(app: &App) -> Router {
         .merge(snapshots::routes())
         .merge(templates::routes())
         .merge(builds::routes())
+        .merge(secrets::routes())
         .merge(volumes::routes())
         .route("/health", get(async || "ok\n"))
         .layer(map_response(move |response| shape(response, JSON, render)))
@@ -76,12 +79,12 @@ fn sandbox_error(refusal: Refusal, id: Option<&str>) -> (StatusCode, Value) {
     (StatusCode::BAD_GATEWAY, body)
 }
 
-pub(crate) fn presents(sandbox: &Sandbox, token: Token, headers: &HeaderMap) -> bool {
+pub(crate) fn opened_with(sandbox: &Sandbox, token: Token, headers: &HeaderMap) -> Option<Sandbox> {
     let name = match token {
         Token::Access => ACCESS_TOKEN_HEADER,
         Token::Traffic => TRAFFIC_TOKEN_HEADER,
     };
-    headers.get(name).is_some_and(|presented| sandbox.has_token(token, presented.as_bytes()))
+    sandbox.opened_with(token, header(headers, name)?)
 }
 
 async fn find(app: &App, target: &Target) -> Result<Sandbox> {
@@ -90,22 +93,13 @@ async fn find(app: &App, target: &Target) -> Result<Sandbox> {
         .sandbox_of_any_team(&target.sandbox)
         .await?
         .present()?
-        .asked_by("a client of its envd or ports"))
+        .asked_by("a client of a public port"))
 }
 
 /// Answers a request for any port but envd's.
 pub(crate) async fn forward(app: &App, target: Target, request: Request) -> Response {
     let forwarded = async {
-        let (sandbox, headers) = (find(app, &target).await?, request.headers());
-        let allowed = sandbox.is_public(target.port)
-            || presents(&sandbox, Token::Traffic, headers)
-            || Key::check(headers, app).is_ok_and(|Key(caller)| sandbox.belongs_to(&caller));
-        if !allowed {
-            let message =
-                format!("the port is private; send the sandbox's {TRAFFIC_TOKEN_HEADER}, or publish it");
-            return Err(Refusal::new(StatusCode::FORBIDDEN, message));
-        }
-        proxy::forward(app, &sandbox, target.port, request).await
+        ingress::forward(app, find(app, &target).await?, target.port, request, ingress::private_port).await
     };
     match forwarded.await {
         Ok(response) => response,

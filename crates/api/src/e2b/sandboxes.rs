@@ -13,14 +13,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::create::{Create, depth, resources, retention, seconds};
-use super::describe;
+use super::{describe, network};
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, comma_separated, cursor};
+use crate::access::{Key, LOOK, Named, USE};
+use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
-    let fixed_network =
-        async |_: Named| Refusal::invalid("changing a sandbox's network is not supported by this server");
     Router::new()
         .route("/sandboxes", post(create::<15>).get(list_running))
         .route("/v2/sandboxes", post(create::<300>).get(list))
@@ -32,7 +31,7 @@ pub(super) fn routes() -> Router<App> {
         .route("/sandboxes/{id}/timeout", post(set_timeout))
         .route("/sandboxes/{id}/metrics", get(metrics))
         .route("/sandboxes/{id}/logs", get(logs))
-        .route("/sandboxes/{id}/network", put(fixed_network))
+        .route("/sandboxes/{id}/network", put(set_network))
         .route("/sandboxes/{id}/paused-retention", put(set_retention))
 }
 
@@ -99,7 +98,7 @@ fn metadata_filter(query: &str) -> Result<Vec<(String, String)>> {
 
 async fn list(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<impl IntoResponse> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE);
@@ -114,7 +113,7 @@ pub(super) fn paged<T>(page: Page<T>, describe: fn(&T) -> Value) -> impl IntoRes
 /// The first version has no pages. Running sandboxes are bounded by the host's memory.
 async fn list_running(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<Json<Value>> {
     let (mut filter, mut all) = (Filter { states: vec![StateKind::Running], ..query.filter()? }, Vec::new());
@@ -128,7 +127,7 @@ async fn list_running(
     }
 }
 
-async fn show(State(app): State<App>, Named(sandbox): Named) -> Result<Json<Value>> {
+async fn show(State(app): State<App>, Named(sandbox): Named<LOOK>) -> Result<Json<Value>> {
     Ok(Json(describe::detail(&app, &sandbox.present()?)))
 }
 
@@ -149,7 +148,7 @@ struct Connect {
 
 async fn connect(
     State(app): State<App>,
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Input(request): Input<Connect>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let options = Resume {
@@ -164,7 +163,7 @@ async fn connect(
 /// What SDKs called before there was `connect`.
 async fn resume(
     app: State<App>,
-    sandbox: Named,
+    sandbox: Named<USE>,
     request: Input<Connect>,
 ) -> Result<(StatusCode, Json<Value>)> {
     match connect(app, sandbox, request).await? {
@@ -178,7 +177,7 @@ struct Pause {
     memory: Option<bool>,
 }
 
-async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<StatusCode> {
+async fn pause(Named(sandbox): Named<USE>, Input(request): Input<Pause>) -> Result<StatusCode> {
     match sandbox.pause(depth(request.memory)).await? {
         true => Ok(StatusCode::NO_CONTENT),
         false => Err(Refusal::new(StatusCode::CONFLICT, "the sandbox is paused already")),
@@ -190,7 +189,7 @@ struct Timeout {
     timeout: u32,
 }
 
-async fn set_timeout(Named(sandbox): Named, Input(request): Input<Timeout>) -> Result<StatusCode> {
+async fn set_timeout(Named(sandbox): Named<USE>, Input(request): Input<Timeout>) -> Result<StatusCode> {
     sandbox.set_timeout(Some(seconds(request.timeout)), None).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -207,6 +206,11 @@ async fn set_retention(Named(sandbox): Named, Input(request): Input<Retention>) 
     Ok(StatusCode::NO_CONTENT)
 }
 
+async fn set_network(Named(sandbox): Named, Input(request): Input<network::Update>) -> Result<StatusCode> {
+    sandbox.change_egress(request.translate()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 /// In seconds for metrics, and in milliseconds for logs.
 #[derive(Deserialize)]
 struct Period {
@@ -220,7 +224,7 @@ impl Period {
     }
 }
 
-async fn metrics(Named(sandbox): Named, Query(period): Query<Period>) -> Result<Json<Value>> {
+async fn metrics(Named(sandbox): Named<LOOK>, Query(period): Query<Period>) -> Result<Json<Value>> {
     let samples = sandbox.present()?.metrics();
     Ok(Json(
         samples
@@ -231,7 +235,7 @@ async fn metrics(Named(sandbox): Named, Query(period): Query<Period>) -> Result<
     ))
 }
 
-async fn logs(Named(sandbox): Named, Query(period): Query<Period>) -> Result<Json<Value>> {
+async fn logs(Named(sandbox): Named<LOOK>, Query(period): Query<Period>) -> Result<Json<Value>> {
     let events = sandbox.events(0, MAX_PAGE).await?.into_iter().map(|(_, event)| event);
     Ok(Json(describe::logs(
         &events.filter(|event| period.contains(event.at.as_millisecond())).collect::<Vec<_>>(),

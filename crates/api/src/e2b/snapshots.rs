@@ -14,7 +14,8 @@ use super::create::{bare_name, seconds, without_namespace};
 use super::describe;
 use super::sandboxes::paged;
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Key, Named, Query, Retriable, cursor};
+use crate::access::{Key, LOOK, Named};
+use crate::extract::{DEFAULT_PAGE, Query, Retriable, cursor};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
@@ -56,7 +57,7 @@ struct Listing {
 
 async fn list(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<impl IntoResponse> {
     let found = match &query.name {

@@ -16,7 +16,8 @@ use super::create::{bare_name, without_namespace};
 use super::describe::{ENVD_VERSION, time, with};
 use super::snapshots;
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Query, comma_separated};
+use crate::access::{Key, LOOK};
+use crate::extract::{DEFAULT_PAGE, Input, Query, comma_separated};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
@@ -144,7 +145,7 @@ impl Listing {
     }
 }
 
-async fn list_all(State(app): State<App>, Key(caller): Key) -> Result<Json<Vec<Value>>> {
+async fn list_all(State(app): State<App>, Key(caller): Key<LOOK>) -> Result<Json<Vec<Value>>> {
     let (tags, builds) = tokio::try_join!(app.engine.tags(&caller, None), app.engine.builds(&caller, None))?;
     let names: BTreeSet<_> =
         tags.into_iter().map(|(tag, _)| tag.name).chain(builds.into_iter().map(|build| build.name)).collect();
@@ -156,11 +157,15 @@ async fn list_all(State(app): State<App>, Key(caller): Key) -> Result<Json<Vec<V
     Ok(Json(all))
 }
 
-async fn list(app: State<App>, key: Key, Query(query): Query<Listing>) -> Result<impl IntoResponse> {
+async fn list(app: State<App>, key: Key<LOOK>, Query(query): Query<Listing>) -> Result<impl IntoResponse> {
     Ok(query.page(list_all(app, key).await?.0))
 }
 
-async fn show(State(app): State<App>, Key(caller): Key, Path(name): Path<String>) -> Result<Json<Value>> {
+async fn show(
+    State(app): State<App>,
+    Key(caller): Key<LOOK>,
+    Path(name): Path<String>,
+) -> Result<Json<Value>> {
     let family = Family::find(&app, &caller, &name).await?;
     let builds: Value = family.builds.iter().map(|build| family.describe_build(&app, build)).collect();
     Ok(Json(with(family.describe(&app), json!({ "builds": builds }))))
@@ -173,19 +178,19 @@ struct Update {
 
 async fn update(
     app: State<App>,
-    key: Key,
+    Key(caller): Key,
     name: Path<String>,
     Input(request): Input<Update>,
 ) -> Result<Json<Value>> {
     match request.public {
         Some(true) => Err(Refusal::invalid("public templates are not supported by this server")),
-        _ => show(app, key, name).await,
+        _ => show(app, Key(caller), name).await,
     }
 }
 
 async fn list_builds(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Path(name): Path<String>,
     Query(query): Query<Listing>,
 ) -> Result<impl IntoResponse> {
@@ -201,7 +206,7 @@ async fn list_builds(
 
 async fn list_tags(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>> {
     let describe = |(tag, _): &(Tag, _)| json!({ "tag": tag.tag, "buildID": tag.build, "createdAt": time(tag.created_at) });
@@ -210,7 +215,7 @@ async fn list_tags(
 
 async fn find_alias(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Path(reference): Path<String>,
 ) -> Result<Json<Value>> {
     let name = bare_name(&reference);

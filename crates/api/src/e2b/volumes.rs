@@ -6,13 +6,13 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use constant_time_eq::constant_time_eq;
-use hibernal_engine::{Attributes, ErrorKind, Facts, NewVolume, Volume};
+use hibernal_engine::{Attributes, Caller, ErrorKind, Facts, NewVolume, Volume};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::describe::{time, with};
-use crate::extract::{Input, Key, Query, credential};
+use crate::access::{Key, LOOK};
+use crate::extract::{Input, Query, credential};
 use crate::refusal::{Refusal, Result};
 use crate::wire::VolumeEntry;
 use crate::{App, body, download};
@@ -30,8 +30,8 @@ fn describe(volume: &Volume) -> Value {
     json!({ "volumeID": volume.record.id, "name": volume.record.name })
 }
 
-fn with_token(volume: &Volume) -> Json<Value> {
-    Json(with(describe(volume), json!({ "token": volume.token() })))
+fn with_token(caller: &Caller, volume: &Volume) -> Json<Value> {
+    Json(with(describe(volume), json!({ "token": volume.token(caller) })))
 }
 
 #[derive(Deserialize)]
@@ -46,16 +46,16 @@ async fn create(
 ) -> Result<(StatusCode, Json<Value>)> {
     match app.engine.create_volume(&caller, NewVolume { name, ..NewVolume::default() }).await {
         Err(error) if error.kind == ErrorKind::AlreadyExists => Err(Refusal::invalid(error.message)),
-        made => Ok((StatusCode::CREATED, with_token(&made?))),
+        made => Ok((StatusCode::CREATED, with_token(&caller, &made?))),
     }
 }
 
-async fn list(State(app): State<App>, Key(caller): Key) -> Result<Json<Value>> {
+async fn list(State(app): State<App>, Key(caller): Key<LOOK>) -> Result<Json<Value>> {
     Ok(Json(app.engine.volumes(&caller).await?.iter().map(describe).collect()))
 }
 
-async fn show(State(app): State<App>, Key(caller): Key, Path(id): Path<String>) -> Result<Json<Value>> {
-    Ok(with_token(&app.engine.volume(&caller, &id).await?))
+async fn show(State(app): State<App>, Key(caller): Key<LOOK>, Path(id): Path<String>) -> Result<Json<Value>> {
+    Ok(with_token(&caller, &app.engine.volume(&caller, &id).await?))
 }
 
 async fn remove(State(app): State<App>, Key(caller): Key, Path(id): Path<String>) -> Result<StatusCode> {
@@ -90,13 +90,11 @@ impl FromRequestParts<App> for Grant {
         let id = Path::<String>::from_request_parts(parts, app)
             .await
             .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
-        let volume = app.engine.volume_of_any_team(&id).await?;
-        if !constant_time_eq(
-            credential(&parts.headers, "Bearer").unwrap_or_default().as_bytes(),
-            volume.token().as_bytes(),
-        ) {
-            return Err(Refusal::unauthorized("the volume's token is missing or wrong"));
-        }
+        let token = credential(&parts.headers, "Bearer").unwrap_or_default();
+        let caller = app.engine.holder_of_volume_token(&id, token);
+        let caller = caller.ok_or_else(|| Refusal::unauthorized("the volume's token is missing or wrong"))?;
+        crate::access::let_in(parts, app, &caller, caller.lapse())?;
+        let volume = app.engine.volume(&caller, &id).await?;
         Ok(Self(volume, Query::from_request_parts(parts, app).await?.0))
     }
 }

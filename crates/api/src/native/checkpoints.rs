@@ -11,7 +11,8 @@ use utoipa_axum::routes;
 
 use super::wire::{Checkpoint, CheckpointSaved};
 use crate::App;
-use crate::extract::{Named, Query, comma_separated, whole};
+use crate::access::{Named, USE};
+use crate::extract::{Query, comma_separated, whole};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -43,7 +44,7 @@ struct Writing {
     responses((status = OK, body = CheckpointSaved)),
 )]
 async fn put_checkpoint(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Query(query): Query<Writing>,
     body: Body,
@@ -64,7 +65,7 @@ struct Reading {
 /// Read a checkpoint
 #[utoipa::path(get, path = "/api/sandboxes/{id}/checkpoints/{name}", params(Reading), responses((status = OK, body = Checkpoint)))]
 async fn get_checkpoint(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Query(query): Query<Reading>,
 ) -> Result<Json<Checkpoint>> {
@@ -77,7 +78,7 @@ async fn get_checkpoint(
 
 /// List checkpoints, without their documents
 #[utoipa::path(get, path = "/api/sandboxes/{id}/checkpoints", responses((status = OK, body = [Checkpoint])))]
-async fn list_checkpoints(Named(sandbox): Named) -> Result<Json<Vec<Checkpoint>>> {
+async fn list_checkpoints(Named(sandbox): Named<USE>) -> Result<Json<Vec<Checkpoint>>> {
     Ok(Json(
         sandbox
             .checkpoints()
@@ -90,7 +91,7 @@ async fn list_checkpoints(Named(sandbox): Named) -> Result<Json<Vec<Checkpoint>>
 
 /// Remove a checkpoint
 #[utoipa::path(delete, path = "/api/sandboxes/{id}/checkpoints/{name}", responses((status = NO_CONTENT)))]
-async fn remove_checkpoint(Named(sandbox): Named, Path(which): Path<Which>) -> Result<StatusCode> {
+async fn remove_checkpoint(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<StatusCode> {
     sandbox.remove_checkpoint(&which.name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

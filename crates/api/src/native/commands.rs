@@ -16,7 +16,8 @@ use utoipa_axum::routes;
 
 use super::wire::{Command, CommandLine, NewCommand, Signal, Terminal};
 use super::{Idempotency, LINES, lines};
-use crate::extract::{DEFAULT_PAGE, Input, Named, Query, Retriable};
+use crate::access::{Named, USE};
+use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body};
 
@@ -49,7 +50,7 @@ fn follow(Attachment { id, pid, retry, output, .. }: Attachment) -> Response {
     responses((status = OK, content_type = LINES, body = CommandLine)),
 )]
 async fn run_command(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Retriable(mut request, keyed): Retriable<NewCommand>,
 ) -> Result<Response> {
     if let Some(Keyed { key, .. }) = keyed
@@ -92,14 +93,17 @@ struct Listing {
 ///
 /// This wakes nothing. The last 10,000 are kept.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/commands", params(Listing), responses((status = OK, body = [Command])))]
-async fn list_commands(Named(sandbox): Named, Query(query): Query<Listing>) -> Result<Json<Vec<Command>>> {
+async fn list_commands(
+    Named(sandbox): Named<USE>,
+    Query(query): Query<Listing>,
+) -> Result<Json<Vec<Command>>> {
     let commands = sandbox.commands(query.running, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
     Ok(Json(commands.into_iter().map(Command::from).collect()))
 }
 
 /// Describe a command
 #[utoipa::path(get, path = "/api/sandboxes/{id}/commands/{command}", responses((status = OK, body = Command)))]
-async fn get_command(Named(sandbox): Named, Path(which): Path<Which>) -> Result<Json<Command>> {
+async fn get_command(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<Json<Command>> {
     Ok(Json(sandbox.command(&which.command).await?.into()))
 }
 
@@ -120,7 +124,7 @@ struct Reading {
     responses((status = OK, content_type = LINES, body = CommandLine)),
 )]
 async fn read_output(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Query(query): Query<Reading>,
 ) -> Result<Response> {
@@ -133,7 +137,7 @@ async fn read_output(
     get, path = "/api/sandboxes/{id}/commands/{command}/exit",
     responses((status = OK, content_type = LINES, body = CommandLine)),
 )]
-async fn wait_for_exit(Named(sandbox): Named, Path(which): Path<Which>) -> Result<Response> {
+async fn wait_for_exit(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<Response> {
     let output = sandbox.attach(Selector::Id(which.command), None, Until::Exit).await?.output;
     Ok(lines(
         output.map_ok(CommandLine::from).try_filter(|line| ready(matches!(line, CommandLine::Exited(_)))),
@@ -157,7 +161,7 @@ struct Writing {
     request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT)),
 )]
 async fn write_input(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Query(query): Query<Writing>,
     request: Request,
@@ -180,7 +184,7 @@ async fn control(sandbox: Sandbox, which: Which, action: Control) -> Result<Stat
     responses((status = NO_CONTENT)),
 )]
 async fn send_signal(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Input(request): Input<Signal>,
 ) -> Result<StatusCode> {
@@ -193,7 +197,7 @@ async fn send_signal(
     responses((status = NO_CONTENT)),
 )]
 async fn resize_terminal(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Input(size): Input<Terminal>,
 ) -> Result<StatusCode> {

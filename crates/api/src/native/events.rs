@@ -11,7 +11,8 @@ use utoipa_axum::routes;
 use super::wire::Event;
 use super::{LINES, lines};
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Named, Query};
+use crate::access::{LOOK, Named};
+use crate::extract::{DEFAULT_PAGE, Query};
 use crate::refusal::Result;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -21,17 +22,17 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Page {
+pub(super) struct Page {
     /// The sequence number of the last event seen.
     #[serde(default)]
-    after: u32,
+    pub(super) after: u32,
     /// From 1 to 1000; 100 by default.
-    limit: Option<u32>,
+    pub(super) limit: Option<u32>,
 }
 
 /// List what has happened to a sandbox, oldest first
 #[utoipa::path(get, path = "/api/sandboxes/{id}/events", params(Page), responses((status = OK, body = [Event])))]
-async fn list_events(Named(sandbox): Named, Query(page): Query<Page>) -> Result<Json<Vec<Event>>> {
+async fn list_events(Named(sandbox): Named<LOOK>, Query(page): Query<Page>) -> Result<Json<Vec<Event>>> {
     let events = sandbox.events(page.after, page.limit.unwrap_or(DEFAULT_PAGE)).await?;
     Ok(Json(events.into_iter().map(Event::from).collect()))
 }
@@ -50,6 +51,6 @@ struct Place {
     get, path = "/api/sandboxes/{id}/events/stream", params(Place),
     responses((status = OK, content_type = LINES, body = Event)),
 )]
-async fn follow_events(Named(sandbox): Named, Query(place): Query<Place>) -> Response {
+async fn follow_events(Named(sandbox): Named<LOOK>, Query(place): Query<Place>) -> Response {
     lines(sandbox.follow_events(place.after).map_ok(Event::from))
 }

@@ -15,7 +15,8 @@ use utoipa_axum::routes;
 
 use super::wire::{Entry, WatchLine};
 use super::{LINES, lines};
-use crate::extract::{Named, Query};
+use crate::access::{Named, USE};
+use crate::extract::Query;
 use crate::refusal::Result;
 use crate::{App, body, download};
 
@@ -46,7 +47,7 @@ struct Place {
 /// One range of bytes can be asked for with a Range header.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/files", params(Place), responses((status = "2XX", content_type = BYTES)))]
 async fn read_file(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     headers: HeaderMap,
 ) -> Result<Response> {
@@ -68,7 +69,7 @@ struct Mode {
     responses((status = OK, body = Entry)),
 )]
 async fn write_file(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     Query(Mode { mode }): Query<Mode>,
     request: Request,
@@ -81,14 +82,14 @@ async fn write_file(
 ///
 /// A missing path is no error.
 #[utoipa::path(delete, path = "/api/sandboxes/{id}/files", params(Place), responses((status = NO_CONTENT)))]
-async fn remove_file(Named(sandbox): Named, Query(place): Query<Place>) -> Result<StatusCode> {
+async fn remove_file(Named(sandbox): Named<USE>, Query(place): Query<Place>) -> Result<StatusCode> {
     sandbox.files(place.user).remove(&place.path).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Describe a file or directory
 #[utoipa::path(get, path = "/api/sandboxes/{id}/files/stat", params(Place), responses((status = OK, body = Entry)))]
-async fn stat_file(Named(sandbox): Named, Query(place): Query<Place>) -> Result<Json<Entry>> {
+async fn stat_file(Named(sandbox): Named<USE>, Query(place): Query<Place>) -> Result<Json<Entry>> {
     Ok(Json(sandbox.files(place.user).stat(&place.path).await?.into()))
 }
 
@@ -101,7 +102,7 @@ struct Destination {
 /// Move a file or directory
 #[utoipa::path(post, path = "/api/sandboxes/{id}/files/move", params(Place, Destination), responses((status = OK, body = Entry)))]
 async fn move_file(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     Query(destination): Query<Destination>,
 ) -> Result<Json<Entry>> {
@@ -118,7 +119,7 @@ struct Depth {
 /// List a directory, depth first in order of name
 #[utoipa::path(get, path = "/api/sandboxes/{id}/directory", params(Place, Depth), responses((status = OK, body = [Entry])))]
 async fn list_directory(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     Query(Depth { depth }): Query<Depth>,
 ) -> Result<Json<Vec<Entry>>> {
@@ -128,7 +129,7 @@ async fn list_directory(
 
 /// Make a directory and its parents
 #[utoipa::path(post, path = "/api/sandboxes/{id}/directory", params(Place), responses((status = OK, body = Entry)))]
-async fn make_directory(Named(sandbox): Named, Query(place): Query<Place>) -> Result<Json<Entry>> {
+async fn make_directory(Named(sandbox): Named<USE>, Query(place): Query<Place>) -> Result<Json<Entry>> {
     Ok(Json(sandbox.files(place.user).make_directory(&place.path).await?.into()))
 }
 
@@ -144,7 +145,7 @@ struct TopEntry {
 /// Sockets, pipes and devices are left out.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/archive", params(Place, TopEntry), responses((status = OK, content_type = TAR)))]
 async fn download_archive(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     Query(top): Query<TopEntry>,
 ) -> Result<Response> {
@@ -158,7 +159,7 @@ async fn download_archive(
     responses((status = OK, body = Entry)),
 )]
 async fn upload_archive(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     request: Request,
 ) -> Result<Json<Entry>> {
@@ -178,7 +179,7 @@ struct Reach {
     responses((status = OK, content_type = LINES, body = WatchLine)),
 )]
 async fn watch_directory(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(place): Query<Place>,
     Query(reach): Query<Reach>,
 ) -> Result<Response> {

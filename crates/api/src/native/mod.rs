@@ -8,10 +8,12 @@ mod operations;
 mod ports;
 mod sandboxes;
 mod saves;
+mod security;
 mod server;
 mod services;
 mod snapshots;
 mod store;
+mod teams;
 mod templates;
 mod volumes;
 pub mod wire;
@@ -34,8 +36,8 @@ use utoipa_axum::router::OpenApiRouter;
 
 use self::wire::{Interlude, Problem};
 use crate::App;
+use crate::access::AnyKey;
 use crate::body::{kept_alive, streamed};
-use crate::extract::Key;
 use crate::refusal::{Refusal, shape};
 
 const PROBLEM: &str = "application/problem+json";
@@ -75,10 +77,12 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(services::routes())
         .merge(files::routes())
         .merge(ports::routes())
+        .merge(security::routes())
+        .merge(teams::routes())
         .split_for_parts();
     let document = Json(complete(document));
     let router =
-        router.route("/api/openapi.json", get(async |_: Key| document)).layer(map_response(shape_errors));
+        router.route("/api/openapi.json", get(async |_: AnyKey| document)).layer(map_response(shape_errors));
     // What a sandbox's own server answers is passed on as it is.
     ports::proxy_routes().merge(router).with_state(app.clone())
 }

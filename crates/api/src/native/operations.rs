@@ -11,7 +11,8 @@ use utoipa_axum::routes;
 
 use super::wire::{Operation, Settle};
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Named, Query};
+use crate::access::{Named, USE};
+use crate::extract::{DEFAULT_PAGE, Input, Query};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -39,7 +40,7 @@ struct Listing {
 /// List operations, newest first
 #[utoipa::path(get, path = "/api/sandboxes/{id}/operations", params(Listing), responses((status = OK, body = [Operation])))]
 async fn list_operations(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Query(query): Query<Listing>,
 ) -> Result<Json<Vec<Operation>>> {
     let found = sandbox.operations(query.state, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
@@ -48,7 +49,7 @@ async fn list_operations(
 
 /// Describe an operation
 #[utoipa::path(get, path = "/api/sandboxes/{id}/operations/{key}", responses((status = OK, body = Operation)))]
-async fn get_operation(Named(sandbox): Named, Path(which): Path<Which>) -> Result<Json<Operation>> {
+async fn get_operation(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<Json<Operation>> {
     Ok(Json(sandbox.operation(&which.key).await?.into()))
 }
 
@@ -58,7 +59,7 @@ async fn get_operation(Named(sandbox): Named, Path(which): Path<Which>) -> Resul
     responses((status = OK, body = Operation)),
 )]
 async fn settle(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Input(request): Input<Settle>,
 ) -> Result<Json<Operation>> {

@@ -1,8 +1,7 @@
 //! Publishing ports, and reaching them by path where there is no wildcard DNS.
 
 use axum::extract::{Path, Request, State};
-use axum::http::header::CONTENT_SECURITY_POLICY;
-use axum::http::{HeaderValue, Uri};
+use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::any;
 use axum::{Json, Router};
@@ -12,16 +11,14 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::shape_errors;
-use super::wire::Port;
-use crate::extract::{Key, Named};
+use super::wire::{Link, NewLink, Port};
+use crate::access::{LOOK, Named, USE, key_holder};
+use crate::extract::Input;
 use crate::refusal::{Refusal, Result};
-use crate::{App, proxy};
-
-/// Such a page shares the server's origin, and so must not be given it.
-const POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts";
+use crate::{App, ingress};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
-    OpenApiRouter::new().routes(routes!(get_port, publish_port, unpublish_port))
+    OpenApiRouter::new().routes(routes!(get_port, publish_port, unpublish_port)).routes(routes!(create_link))
 }
 
 pub(super) fn proxy_routes() -> Router<App> {
@@ -42,17 +39,18 @@ struct Which {
 }
 
 fn describe(app: &App, sandbox: &Sandbox, port: u16) -> Json<Port> {
-    let url = format!("http://{port}-{}.{}", sandbox.id(), app.config.domain);
+    let scheme = if app.config.is_secure { "https" } else { "http" };
+    let url = format!("{scheme}://{port}-{}.{}", sandbox.id(), app.config.domain);
     Json(Port { port, public: sandbox.is_public(port), url })
 }
 
 /// Get a port's URL
 ///
-/// The port is also served under `/api/sandboxes/{id}/proxy/{port}/`. Either way, a private one needs the key.
+/// The port is also served under `/api/sandboxes/{id}/proxy/{port}/`. Either way, a private one needs a key or a link.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/ports/{port}", responses((status = OK, body = Port)))]
 async fn get_port(
     State(app): State<App>,
-    Named(sandbox): Named,
+    Named(sandbox): Named<LOOK>,
     Path(which): Path<Which>,
 ) -> Result<Json<Port>> {
     Ok(describe(&app, &sandbox.present()?, which.port))
@@ -80,6 +78,21 @@ async fn unpublish_port(
     Ok(describe(&app, &sandbox, which.port))
 }
 
+/// Make a link by which anybody can reach one private port, for a time
+///
+/// It also ends with the key that makes it, and when the sandbox's tokens are rotated.
+#[utoipa::path(post, path = "/api/sandboxes/{id}/ports/{port}/links", request_body = NewLink, responses((status = CREATED, body = Link)))]
+async fn create_link(
+    State(app): State<App>,
+    Named(sandbox): Named<USE>,
+    Path(which): Path<Which>,
+    Input(request): Input<NewLink>,
+) -> Result<(StatusCode, Json<Link>)> {
+    let (token, expires_at) = sandbox.link(which.port, request.expires_after_seconds.into()).await?;
+    let url = format!("{}/?{}={token}", describe(&app, &sandbox, which.port).url, ingress::LINK_NAME);
+    Ok((StatusCode::CREATED, Json(Link { url, token, expires_at })))
+}
+
 async fn forward(
     State(app): State<App>,
     which: std::result::Result<Path<Which>, axum::extract::rejection::PathRejection>,
@@ -87,24 +100,17 @@ async fn forward(
 ) -> Response {
     let forwarded = async {
         let Path(Which { id, port }) = which.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
-        let sandbox = match Key::check(request.headers(), &app) {
-            Ok(Key(caller)) => app.engine.sandbox(&caller, &id).await?,
-            Err(refusal) => app
-                .engine
-                .sandbox_of_any_team(&id)
-                .await
-                .ok()
-                .filter(|found| found.is_public(port))
-                .ok_or(refusal)?,
+        let (sandbox, refusal) = match key_holder(request.headers(), &app) {
+            Ok(caller) => (app.engine.sandbox(&caller, &id).await?, ingress::private_port()),
+            Err(refusal) => {
+                (app.engine.sandbox_of_any_team(&id).await.map_err(|_| refusal.clone())?, refusal)
+            }
         };
         strip_prefix(&mut request)?;
-        proxy::forward(&app, &sandbox, port, request).await
+        ingress::forward(&app, sandbox, port, request, || refusal).await
     };
     match forwarded.await {
-        Ok(mut response) => {
-            response.headers_mut().append(CONTENT_SECURITY_POLICY, HeaderValue::from_static(POLICY));
-            response
-        }
+        Ok(response) => response,
         Err(refusal) => shape_errors(refusal.into_response()).await,
     }
 }

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use hibernal_engine::model::{
-    Depth, NetworkSettings, PublicPorts, SaveSettings, StateKind, TimeLimits, Wake,
+    Depth, Ingress, Policy, PublicPorts, SaveSettings, StateKind, TimeLimits, Wake,
 };
 use hibernal_engine::{BASE_TEMPLATE, Filter, WantedResources};
 use serde::Deserialize;
@@ -18,7 +18,8 @@ use super::wire::{
     Settings,
 };
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, comma_separated, cursor};
+use crate::access::{Key, LOOK, Named, USE};
+use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable, comma_separated, cursor};
 use crate::refusal::{Refusal, Result};
 
 /// Development servers such as Vite refuse host names that they do not know.
@@ -45,8 +46,14 @@ fn wake(on_access: bool) -> Wake {
     if on_access { Wake::Always } else { Wake::Never }
 }
 
-pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
-    hibernal_engine::NewSandbox {
+pub(super) fn translate(request: NewSandbox) -> Result<hibernal_engine::NewSandbox> {
+    let mut egress = hibernal_engine::EgressChange::from(request.network);
+    match (request.outbound, &egress.policy) {
+        (Some(false), Some(_)) => return Err(Refusal::invalid("give either outbound: false, or rules")),
+        (Some(false), None) => egress.policy = Some(Policy::CLOSED),
+        _ => {}
+    }
+    Ok(hibernal_engine::NewSandbox {
         template: request.template.unwrap_or_else(|| BASE_TEMPLATE.into()),
         docker: request.docker,
         mounts: request.mounts.into_iter().map(Into::into).collect(),
@@ -66,8 +73,9 @@ pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
             max_age: request.max_age_seconds.map(Into::into),
         },
         worker: request.worker.map(Into::into),
-        network: NetworkSettings {
-            outbound: request.outbound.unwrap_or(true),
+        egress,
+        ingress: Ingress {
+            https_ports: request.https_ports,
             public_ports: PublicPorts::Only(request.public_ports),
             loopback_ports: true,
             host_header: Some(HOST_HEADER.into()),
@@ -79,7 +87,7 @@ pub(super) fn translate(request: NewSandbox) -> hibernal_engine::NewSandbox {
         },
         metadata: request.metadata,
         env: request.env,
-    }
+    })
 }
 
 /// Create a sandbox
@@ -89,7 +97,7 @@ async fn create_sandbox(
     Key(caller): Key,
     Retriable(request, keyed): Retriable<NewSandbox>,
 ) -> Result<(StatusCode, Json<Sandbox>)> {
-    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, translate(request), keyed).await?).await))
+    Ok((StatusCode::CREATED, describe(&app.engine.create(&caller, translate(request)?, keyed).await?).await))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -113,7 +121,7 @@ struct Listing {
 #[utoipa::path(get, path = "/api/sandboxes", params(Listing), responses((status = OK, body = SandboxPage)))]
 async fn list_sandboxes(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<Json<SandboxPage>> {
     let state = |name: &str| {
@@ -146,7 +154,7 @@ async fn list_sandboxes(
 ///
 /// One that has ended is still shown for a week, with the reason.
 #[utoipa::path(get, path = "/api/sandboxes/{id}", responses((status = OK, body = Sandbox)))]
-async fn get_sandbox(Named(sandbox): Named) -> Result<Json<Sandbox>> {
+async fn get_sandbox(Named(sandbox): Named<LOOK>) -> Result<Json<Sandbox>> {
     // The disk may be purged this instant, which leaves the rest as true as ever.
     let (used, awake) = tokio::join!(sandbox.disk_used(), sandbox.awake());
     let awake = awake.map(|awake| Awake { because: awake.cause, until: awake.until });
@@ -177,7 +185,7 @@ async fn change_settings(Named(sandbox): Named, Input(request): Input<Settings>)
 
 /// Keep a sandbox from sleeping for idleness, for a time
 #[utoipa::path(put, path = "/api/sandboxes/{id}/hold", request_body = Hold, responses((status = OK, body = Sandbox)))]
-async fn hold(Named(sandbox): Named, Input(request): Input<Hold>) -> Result<Json<Sandbox>> {
+async fn hold(Named(sandbox): Named<USE>, Input(request): Input<Hold>) -> Result<Json<Sandbox>> {
     sandbox.hold(request.seconds.into()).await?;
     Ok(describe(&sandbox).await)
 }
@@ -202,14 +210,14 @@ async fn remove_sandbox(Named(sandbox): Named, Query(query): Query<Removal>) -> 
 ///
 /// It returns when that state is reached. One that already sleeps at least that deeply is left as it is.
 #[utoipa::path(post, path = "/api/sandboxes/{id}/pause", request_body = Pause, responses((status = OK, body = Sandbox)))]
-async fn pause(Named(sandbox): Named, Input(request): Input<Pause>) -> Result<Json<Sandbox>> {
+async fn pause(Named(sandbox): Named<USE>, Input(request): Input<Pause>) -> Result<Json<Sandbox>> {
     sandbox.pause(request.to.unwrap_or(Depth::Frozen)).await?;
     Ok(describe(&sandbox).await)
 }
 
 /// Resume a sandbox
 #[utoipa::path(post, path = "/api/sandboxes/{id}/resume", request_body = Resume, responses((status = OK, body = Sandbox)))]
-async fn resume(Named(sandbox): Named, Input(request): Input<Resume>) -> Result<Json<Sandbox>> {
+async fn resume(Named(sandbox): Named<USE>, Input(request): Input<Resume>) -> Result<Json<Sandbox>> {
     let options = hibernal_engine::Resume {
         timeout: request.timeout_seconds.map(Into::into),
         discard_memory: request.discard_memory,
@@ -242,6 +250,6 @@ async fn undelete(Named(sandbox): Named) -> Result<Json<Sandbox>> {
 
 /// Get the last hour's samples, taken every 5 s while the sandbox runs
 #[utoipa::path(get, path = "/api/sandboxes/{id}/metrics", responses((status = OK, body = [Sample])))]
-async fn get_metrics(Named(sandbox): Named) -> Result<Json<Vec<Sample>>> {
+async fn get_metrics(Named(sandbox): Named<LOOK>) -> Result<Json<Vec<Sample>>> {
     Ok(Json(sandbox.present()?.metrics().into_iter().map(Sample::from).collect()))
 }

@@ -18,7 +18,8 @@ use utoipa_axum::routes;
 
 use super::sandboxes::{describe, translate};
 use super::wire::{Import, NewSandbox, Sandbox, Save};
-use crate::extract::{Key, Named, Query};
+use crate::access::{Key, LOOK, Named, USE};
+use crate::extract::Query;
 use crate::refusal::{Refusal, Result};
 use crate::{App, body};
 
@@ -36,7 +37,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 ///
 /// It returns when all that was written before is in the store. If nothing has changed, that may be the last save.
 #[utoipa::path(post, path = "/api/sandboxes/{id}/saves", responses((status = OK, body = Save)))]
-async fn save(Named(sandbox): Named) -> Result<Json<Save>> {
+async fn save(Named(sandbox): Named<USE>) -> Result<Json<Save>> {
     Ok(Json(sandbox.save_now().await?.into()))
 }
 
@@ -45,14 +46,14 @@ async fn save(Named(sandbox): Named) -> Result<Json<Save>> {
 /// It returns when its disk and volumes are in the store, or without one on the server's disk, and every file that it
 /// has closed in a bucket mount is in the bucket.
 #[utoipa::path(post, path = "/api/sandboxes/{id}/flush", responses((status = NO_CONTENT)))]
-async fn flush(Named(sandbox): Named) -> Result<StatusCode> {
+async fn flush(Named(sandbox): Named<USE>) -> Result<StatusCode> {
     sandbox.flush().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// List a sandbox's saves, newest first
 #[utoipa::path(get, path = "/api/sandboxes/{id}/saves", responses((status = OK, body = [Save])))]
-async fn list_saves(Named(sandbox): Named) -> Result<Json<Vec<Save>>> {
+async fn list_saves(Named(sandbox): Named<LOOK>) -> Result<Json<Vec<Save>>> {
     Ok(Json(sandbox.history().await?.into_iter().rev().map(Save::from).collect()))
 }
 
@@ -99,7 +100,7 @@ async fn import(
         (true, _) => Placement::Root,
         (false, into) => into.map_or(Placement::Over, Placement::Into),
     };
-    let new = translate(NewSandbox { name, template, disk_bytes, ..NewSandbox::default() });
+    let new = translate(NewSandbox { name, template, disk_bytes, ..NewSandbox::default() })?;
     let archive = body::archive(request)?;
     Ok((StatusCode::CREATED, describe(&app.engine.import(&caller, new, placement, archive).await?).await))
 }

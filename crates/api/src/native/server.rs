@@ -7,7 +7,7 @@ use utoipa_axum::routes;
 
 use super::wire::ServerStatus;
 use crate::App;
-use crate::extract::Key;
+use crate::access::AnyKey;
 use crate::refusal::Result;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -16,6 +16,6 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 
 /// Describe the server
 #[utoipa::path(get, path = "/api/status", responses((status = OK, body = ServerStatus)))]
-async fn status(State(app): State<App>, Key(caller): Key) -> Result<Json<ServerStatus>> {
+async fn status(State(app): State<App>, AnyKey(caller): AnyKey) -> Result<Json<ServerStatus>> {
     Ok(Json(ServerStatus::of(app.engine.status(&caller).await?, &app.config.domain)))
 }

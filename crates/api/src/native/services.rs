@@ -9,7 +9,8 @@ use utoipa_axum::routes;
 
 use super::wire::{NewService, Service};
 use crate::App;
-use crate::extract::{Input, Named};
+use crate::access::{Named, USE};
+use crate::extract::Input;
 use crate::refusal::Result;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -27,13 +28,13 @@ struct Which {
 
 /// List a sandbox's services
 #[utoipa::path(get, path = "/api/sandboxes/{id}/services", responses((status = OK, body = [Service])))]
-async fn list_services(Named(sandbox): Named) -> Result<Json<Vec<Service>>> {
+async fn list_services(Named(sandbox): Named<USE>) -> Result<Json<Vec<Service>>> {
     Ok(Json(sandbox.services().await?.into_iter().map(Service::from).collect()))
 }
 
 /// Describe a service
 #[utoipa::path(get, path = "/api/sandboxes/{id}/services/{name}", responses((status = OK, body = Service)))]
-async fn get_service(Named(sandbox): Named, Path(which): Path<Which>) -> Result<Json<Service>> {
+async fn get_service(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<Json<Service>> {
     Ok(Json(sandbox.service(&which.name).await?.into()))
 }
 
@@ -45,7 +46,7 @@ async fn get_service(Named(sandbox): Named, Path(which): Path<Which>) -> Result<
     responses((status = OK, body = Service)),
 )]
 async fn put_service(
-    Named(sandbox): Named,
+    Named(sandbox): Named<USE>,
     Path(which): Path<Which>,
     Input(request): Input<NewService>,
 ) -> Result<Json<Service>> {
@@ -56,7 +57,7 @@ async fn put_service(
 
 /// Stop a service and forget it
 #[utoipa::path(delete, path = "/api/sandboxes/{id}/services/{name}", responses((status = NO_CONTENT)))]
-async fn remove_service(Named(sandbox): Named, Path(which): Path<Which>) -> Result<StatusCode> {
+async fn remove_service(Named(sandbox): Named<USE>, Path(which): Path<Which>) -> Result<StatusCode> {
     sandbox.remove_service(which.name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -15,7 +15,8 @@ use super::wire::{
     Diff, Fork, Forks, NewSnapshot, Problem, Reset, Rollback, RolledBack, Sandbox, Snapshot, SnapshotPage,
 };
 use crate::App;
-use crate::extract::{DEFAULT_PAGE, Input, Key, Named, Query, Retriable, cursor};
+use crate::access::{Key, LOOK, Named};
+use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable, cursor};
 use crate::refusal::Result;
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -65,7 +66,7 @@ struct Listing {
 #[utoipa::path(get, path = "/api/snapshots", params(Listing), responses((status = OK, body = SnapshotPage)))]
 async fn list_snapshots(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<Json<SnapshotPage>> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE);
@@ -78,7 +79,7 @@ async fn list_snapshots(
 #[utoipa::path(get, path = "/api/snapshots/{name}", responses((status = OK, body = Snapshot)))]
 async fn get_snapshot(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Path(name): Path<String>,
 ) -> Result<Json<Snapshot>> {
     Ok(Json(app.engine.snapshot(&caller, &name).await?.into()))

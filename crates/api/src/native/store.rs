@@ -14,7 +14,8 @@ use utoipa_axum::routes;
 use super::wire::{Collected, Recover, Recovered, Verified, Verify, Work};
 use super::{LINES, lines};
 use crate::App;
-use crate::extract::{Input, Key};
+use crate::access::{Key, OPERATE};
+use crate::extract::Input;
 use crate::refusal::Result;
 
 const REPORT_EVERY: Duration = Duration::from_millis(500);
@@ -55,10 +56,17 @@ where
     post, path = "/api/store/recover", request_body = Recover,
     responses((status = OK, body = Work<Recovered>, content_type = LINES)),
 )]
-async fn recover(State(app): State<App>, _: Key, Input(request): Input<Recover>) -> Result<Response> {
+async fn recover(
+    State(app): State<App>,
+    Key(caller): Key<OPERATE>,
+    Input(request): Input<Recover>,
+) -> Result<Response> {
     let Recover { rehearse, prefetch, master_key } = request;
     let options = hibernal_engine::Recover { rehearse, prefetch, master_key };
-    reporting::<Recovered, _, _>(|progress| async move { app.engine.recover(options, progress).await }).await
+    reporting::<Recovered, _, _>(
+        |progress| async move { app.engine.recover(caller, options, progress).await },
+    )
+    .await
 }
 
 /// Read every save back, and check it
@@ -68,15 +76,21 @@ async fn recover(State(app): State<App>, _: Key, Input(request): Input<Recover>)
     post, path = "/api/store/verify", request_body = Verify,
     responses((status = OK, body = Work<Verified>, content_type = LINES)),
 )]
-async fn verify(State(app): State<App>, _: Key, Input(request): Input<Verify>) -> Result<Response> {
-    reporting::<Verified, _, _>(|progress| async move { app.engine.verify(request.repair, progress).await })
-        .await
+async fn verify(
+    State(app): State<App>,
+    Key(caller): Key<OPERATE>,
+    Input(request): Input<Verify>,
+) -> Result<Response> {
+    reporting::<Verified, _, _>(|progress| async move {
+        app.engine.verify(caller, request.repair, progress).await
+    })
+    .await
 }
 
 /// Thin history, and delete what no save needs
 ///
 /// The server also does this by itself. Progress counts saves.
 #[utoipa::path(post, path = "/api/store/gc", responses((status = OK, body = Work<Collected>, content_type = LINES)))]
-async fn collect(State(app): State<App>, _: Key) -> Result<Response> {
+async fn collect(State(app): State<App>, _: Key<OPERATE>) -> Result<Response> {
     reporting::<Collected, _, _>(|progress| async move { app.engine.collect(progress).await }).await
 }

@@ -15,7 +15,8 @@ use utoipa_axum::routes;
 
 use super::wire::{Build, BuildLine, NewBuild, NewTags, Template};
 use super::{LINES, lines};
-use crate::extract::{Input, Key, Query};
+use crate::access::{Key, LOOK};
+use crate::extract::{Input, Query};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body};
 
@@ -33,7 +34,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 
 /// List templates, once for each tag
 #[utoipa::path(get, path = "/api/templates", responses((status = OK, body = [Template])))]
-async fn list_templates(State(app): State<App>, Key(caller): Key) -> Result<Json<Vec<Template>>> {
+async fn list_templates(State(app): State<App>, Key(caller): Key<LOOK>) -> Result<Json<Vec<Template>>> {
     Ok(Json(app.engine.tags(&caller, None).await?.into_iter().map(Template::from).collect()))
 }
 
@@ -135,7 +136,7 @@ struct Listing {
 #[utoipa::path(get, path = "/api/builds", params(Listing), responses((status = OK, body = [Build])))]
 async fn list_builds(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<Json<Vec<Build>>> {
     Ok(Json(app.engine.builds(&caller, query.name.as_deref()).await?.into_iter().map(Build::from).collect()))
@@ -145,7 +146,7 @@ async fn list_builds(
 #[utoipa::path(get, path = "/api/builds/{build}", responses((status = OK, body = Build)))]
 async fn get_build(
     State(app): State<App>,
-    Key(caller): Key,
+    Key(caller): Key<LOOK>,
     Path(build): Path<String>,
 ) -> Result<Json<Build>> {
     Ok(Json(app.engine.build(&caller, &build).await?.into()))

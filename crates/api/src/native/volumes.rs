@@ -12,7 +12,8 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::wire::{NewVolume, Quota, Save, Volume, VolumeEntry};
-use crate::extract::{Input, Key, Query};
+use crate::access::{Key, LOOK, MANAGE};
+use crate::extract::{Input, Query};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body, download};
 
@@ -28,13 +29,13 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 /// The key holder's volume that the path names.
-struct Found(hibernal_engine::Volume);
+struct Found<const RIGHT: usize = MANAGE>(hibernal_engine::Volume);
 
-impl FromRequestParts<App> for Found {
+impl<const RIGHT: usize> FromRequestParts<App> for Found<RIGHT> {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
-        let Key(caller) = Key::check(&parts.headers, app)?;
+        let Key(caller) = Key::<RIGHT>::from_request_parts(parts, app).await?;
         let name = Path::<String>::from_request_parts(parts, app)
             .await
             .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
@@ -71,7 +72,7 @@ async fn create_volume(
 
 /// List volumes
 #[utoipa::path(get, path = "/api/volumes", responses((status = OK, body = [Volume])))]
-async fn list_volumes(State(app): State<App>, Key(caller): Key) -> Result<Json<Vec<Volume>>> {
+async fn list_volumes(State(app): State<App>, Key(caller): Key<LOOK>) -> Result<Json<Vec<Volume>>> {
     let mut all = Vec::new();
     for volume in app.engine.volumes(&caller).await? {
         all.push(describe(&volume).await?);
@@ -81,7 +82,7 @@ async fn list_volumes(State(app): State<App>, Key(caller): Key) -> Result<Json<V
 
 /// Describe a volume, by id or name
 #[utoipa::path(get, path = "/api/volumes/{name}", responses((status = OK, body = Volume)))]
-async fn get_volume(Found(volume): Found) -> Result<Json<Volume>> {
+async fn get_volume(Found(volume): Found<LOOK>) -> Result<Json<Volume>> {
     Ok(Json(describe(&volume).await?))
 }
 
@@ -110,7 +111,7 @@ async fn save_volume(Found(volume): Found) -> Result<Json<Save>> {
 
 /// List a volume's saves, newest first
 #[utoipa::path(get, path = "/api/volumes/{name}/saves", responses((status = OK, body = [Save])))]
-async fn list_volume_saves(Found(volume): Found) -> Result<Json<Vec<Save>>> {
+async fn list_volume_saves(Found(volume): Found<LOOK>) -> Result<Json<Vec<Save>>> {
     Ok(Json(volume.history().await?.into_iter().rev().map(Save::from).collect()))
 }
 

@@ -57,6 +57,8 @@ text_id!(SnapshotId, 21);
 text_id!(VolumeId, 21);
 text_id!(CommandId, 16);
 text_id!(NodeId, 12);
+text_id!(KeyId, 12);
+text_id!(SecretId, 21);
 text_id!(TeamId);
 
 text_id!(BuildId);
@@ -65,6 +67,13 @@ impl BuildId {
     /// A UUID, since E2B's clients take nothing else.
     pub fn random() -> Self {
         Self(uuid::Builder::from_random_bytes(rand::random()).into_uuid().to_string())
+    }
+}
+
+impl KeyId {
+    /// So that a key which the operator gives has the same id on every server.
+    pub fn of_hash(hash: &str) -> Self {
+        Self(hash.chars().take(12).collect())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The records. Their JSON is a stored format: a field may be added only with a default.
 
+mod egress;
 mod id;
 mod mount;
 mod operation;
@@ -7,14 +8,17 @@ mod sandbox;
 mod saving;
 mod size;
 mod snapshot;
+mod team;
 mod template;
 
 use hibernal_protocol::Exit;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::egress::*;
 pub use self::id::{
-    BuildId, CommandId, InvalidId, NodeId, SandboxId, SnapshotId, SubvolumeId, TeamId, VolumeId,
+    BuildId, CommandId, InvalidId, KeyId, NodeId, SandboxId, SecretId, SnapshotId, SubvolumeId, TeamId,
+    VolumeId,
 };
 pub use self::mount::*;
 pub use self::operation::*;
@@ -22,14 +26,8 @@ pub use self::sandbox::*;
 pub use self::saving::{RecoveredSave, SaveSettings};
 pub use self::size::Size;
 pub use self::snapshot::{MemoryImage, Snapshot};
+pub use self::team::*;
 pub use self::template::*;
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ApiKey {
-    pub hash: String,
-    pub team: TeamId,
-    pub name: String,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
@@ -113,4 +111,24 @@ pub enum EventKind {
     Removed,
     Undeleted,
     Purged,
+    EgressChanged,
+    EgressDenied,
+    PortPublished,
+    PortUnpublished,
+    LinkCreated,
+    TokensRotated,
+    Quarantined,
+    Released,
+    /// This and the rest are a team's.
+    TeamCreated,
+    TeamChanged,
+    TeamRemoved,
+    KeyCreated,
+    KeyRevoked,
+    SecretSet,
+    SecretRemoved,
+    BulkPaused,
+    BulkRemoved,
+    StoreRepaired,
+    StoreRecovered,
 }

@@ -7,9 +7,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CommandId, Lineage, MemoryImage, Mount, NodeId, Profile, RecoveredSave, RequestKey, SandboxId,
-    SaveSettings, Size, SubvolumeId, TeamId,
+    CommandId, Egress, Lineage, MemoryImage, Mount, NodeId, Policy, Profile, RecoveredSave, RequestKey,
+    SandboxId, SaveSettings, Size, SnapshotId, SubvolumeId, TeamId,
 };
+
+const MAX_ANCESTORS: usize = 1000;
 
 pub type Metadata = BTreeMap<String, String>;
 pub type Services = BTreeMap<String, Service>;
@@ -18,6 +20,8 @@ pub type Services = BTreeMap<String, Service>;
 pub struct Sandbox {
     pub id: SandboxId,
     pub team: TeamId,
+    /// The name of the key that made it.
+    pub owner: String,
     pub node: NodeId,
     /// Rises when another node takes the sandbox over.
     pub generation: u32,
@@ -53,7 +57,11 @@ pub struct Sandbox {
     /// Set for a worker, which goes when this sandbox goes.
     pub parent: Option<SandboxId>,
     pub services: Services,
-    pub network: NetworkSettings,
+    pub ingress: Ingress,
+    pub egress: Egress,
+    pub quarantine: Option<Quarantine>,
+    /// The sandboxes whose files it has been given a copy of, the nearest last.
+    pub ancestors: Vec<SandboxId>,
     pub saving: SaveSettings,
     /// Set by a reset, until the saves from before it have left the store.
     pub has_stale_saves: bool,
@@ -61,6 +69,7 @@ pub struct Sandbox {
     /// The environment variables, encrypted under the master key.
     pub sealed_env: String,
     pub token_rotation: u32,
+    pub resets: u32,
     pub boots: u32,
     /// Those of its present instance that an event has told of.
     #[serde(default)]
@@ -102,6 +111,34 @@ impl Sandbox {
         let save =
             earlier.and_then(|earlier| earlier.save).map(|save| RecoveredSave { memory: false, ..save });
         (self.memory, self.recovery) = (None, Some(Recovery { save, ..loss }));
+    }
+
+    /// What it counts toward its team's quota of disk.
+    pub fn footprint(&self) -> Size {
+        Size(self.resources.disk.0 + self.memory.as_ref().map_or(0, |image| image.size.0))
+    }
+
+    /// For a copy of it: its own ancestors, or the nearest of very many, and itself.
+    pub fn descent(&self) -> Vec<SandboxId> {
+        let nearest = &self.ancestors[self.ancestors.len().saturating_sub(MAX_ANCESTORS - 1)..];
+        nearest.iter().chain([&self.id]).cloned().collect()
+    }
+
+    /// For a copy of it. One that is made from quarantine has no way out, neither by network nor by mount.
+    pub fn reach(&self, mounts: &[Mount]) -> (Egress, Vec<Mount>) {
+        let is_shut = self.quarantine.is_some();
+        let egress = if is_shut {
+            Egress { policy: Policy::CLOSED, ..Egress::default() }
+        } else {
+            self.egress.clone()
+        };
+        (
+            egress,
+            mounts
+                .iter()
+                .map(|mount| Mount { read_only: mount.read_only || is_shut, ..mount.clone() })
+                .collect(),
+        )
     }
 
     pub fn too_old_at(&self) -> Option<Timestamp> {
@@ -234,6 +271,11 @@ pub enum Reason {
     /// It had been frozen for the time after which sandboxes are hibernated.
     FrozenLong,
     MemoryPressure,
+    /// Another sandbox needed its place.
+    HostFull,
+    Quarantine,
+    /// An egress rule, or the server's own.
+    Policy,
     /// The sandbox has reached its own limit.
     MemoryLimit,
     RestoreFailed,
@@ -298,13 +340,22 @@ pub enum Wake {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NetworkSettings {
-    pub outbound: bool,
+pub struct Ingress {
     pub public_ports: PublicPorts,
+    /// Their servers speak TLS.
+    pub https_ports: BTreeSet<u16>,
     /// Whether requests reach servers that listen on loopback only.
     pub loopback_ports: bool,
     /// The Host header that servers see, with `${PORT}` expanded. Without it they see the caller's.
     pub host_header: Option<String>,
+}
+
+/// While it lasts the sandbox has no network, and does not wake.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quarantine {
+    pub at: Timestamp,
+    /// Absent until it has been taken.
+    pub snapshot: Option<SnapshotId>,
 }
 
 /// The ports that answer without a credential.

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Mount, NodeId, Profile, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span, SubvolumeId,
-    TeamId,
+    Egress, Mount, NodeId, Profile, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span,
+    SubvolumeId, TeamId,
 };
 
 /// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
@@ -49,7 +49,12 @@ pub struct Snapshot {
     pub profile: Profile,
     pub docker: bool,
     pub mounts: Vec<Mount>,
+    pub egress: Egress,
+    /// Those of `sandbox`, and that one itself.
+    pub ancestors: Vec<SandboxId>,
     pub disk: SubvolumeId,
+    /// What the sandbox's disk held then, and the memory. It counts toward the team's quota.
+    pub footprint: Size,
     pub memory: Option<MemoryImage>,
     pub resources: Resources,
     pub services: Services,

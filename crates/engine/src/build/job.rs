@@ -295,7 +295,7 @@ impl Job<'_> {
         if !template.defaults.services.is_empty() {
             self.log.say("starting it, until it is ready");
             engine
-                .warm(&template, true, READY_WITHIN, &self.running.cancelled, &|data| self.log.output(data))
+                .warm(&template, READY_WITHIN, &self.running.cancelled, &|data| self.log.output(data))
                 .await?;
         }
         Ok(template)

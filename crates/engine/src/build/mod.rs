@@ -34,8 +34,6 @@ pub(crate) struct Builds {
     running: Mutex<HashMap<BuildId, Arc<Running>>>,
     /// For the steps that run commands.
     places: Semaphore,
-    /// When a template's warm start last failed, with and without the network.
-    pub(crate) failed_starts: Mutex<HashMap<(crate::model::SubvolumeId, bool), std::time::Instant>>,
 }
 
 #[derive(Debug)]
@@ -54,11 +52,7 @@ enum Work {
 
 impl Builds {
     pub(crate) fn new(cpus: u32) -> Self {
-        Self {
-            running: Mutex::default(),
-            places: Semaphore::new(2 * cpus as usize),
-            failed_starts: Mutex::default(),
-        }
+        Self { running: Mutex::default(), places: Semaphore::new(2 * cpus as usize) }
     }
 
     fn find(&self, id: &str) -> Option<Arc<Running>> {

@@ -38,7 +38,7 @@ impl Job<'_> {
         let _place = self.unless_cancelled(async { Ok(engine.builds.places.acquire().await) }).await?;
         let memory = self.running.build.memory.unwrap_or_default().max(LEAST_MEMORY).min(engine.host.memory);
         let resources = Resources { cpus: engine.host.cpus, memory, disk: MAX_TEMPLATE };
-        let shape = Shape { template: tree, outbound: true, mode: Mode::Build };
+        let shape = Shape { template: tree, mode: Mode::Build };
         let Unclaimed { plan, booted, .. } = engine.prepare(shape, resources).await?;
         let limit = engine.settings.step_timeout;
         let late = |_| {

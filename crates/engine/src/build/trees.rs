@@ -111,7 +111,12 @@ impl Engine {
     }
 
     /// For a URL that lets whoever has it upload those files, until `expiry`.
-    pub fn build_files_signature(&self, team: &TeamId, hash: &str, expiry: i64) -> String {
-        self.keys.derive(&json!(["build files", team, hash, expiry]).to_string()).to_string()
+    pub fn build_files_token(&self, caller: &crate::Caller, hash: &str, expiry: i64) -> Option<String> {
+        self.issue(caller, &json!(["build files", hash, expiry]).to_string())
+    }
+
+    pub fn holder_of_build_files_token(&self, token: &str, hash: &str, expiry: i64) -> Option<crate::Caller> {
+        let holder = self.redeem(token, &json!(["build files", hash, expiry]).to_string());
+        holder.filter(|_| expiry >= jiff::Timestamp::now().as_second())
     }
 }

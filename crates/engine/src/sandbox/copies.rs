@@ -12,10 +12,10 @@ use tokio_util::sync::CancellationToken;
 use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::{self, require};
-use crate::model::{Event, EventKind, MemoryImage, Reason, RequestKey, Snapshot, SnapshotId, State};
+use crate::model::{Event, EventKind, MemoryImage, Reason, RequestKey, Size, Snapshot, SnapshotId, State};
 use crate::snapshots::Seed;
 use crate::subvolumes::Scratch;
-use crate::{Caller, Error, ErrorKind, Keyed, NewSandbox, Result, WantedResources, Worker, crash};
+use crate::{Error, ErrorKind, Keyed, NewSandbox, Result, Usage, WantedResources, Worker, crash};
 
 const MAX_FORKS: u32 = 100;
 
@@ -63,6 +63,7 @@ impl Sandbox {
             }
             let (turn, request) = (sandbox.turn().await, claim.as_ref().map(|claim| claim.request.clone()));
             let replaced = turn.make_way_for(&new).await?;
+            turn.require_disk_for_snapshot().await?;
             turn.held_still(turn.keep_snapshot(new, Purpose::Asked(request), &replaced)).await
         };
         self.engine.finish(take).await
@@ -75,7 +76,7 @@ impl Sandbox {
         let (source, record) = (self.clone(), self.record());
         let make = async move {
             let claim = source.engine.claim_key(&record.team, keyed, record.id.as_str()).await?;
-            let mut forks = source.engine.made_before(&record.team, &claim).await?;
+            let mut forks = source.engine.made_before(source.caller()?, &claim).await?;
             if let count @ 1.. = fork.count.saturating_sub(forks.len() as u32) {
                 let request = claim.as_ref().map(|claim| claim.request.clone());
                 forks.extend(source.make_forks(Fork { count, ..fork }, request).await?);
@@ -102,7 +103,7 @@ impl Sandbox {
             on_deadline: record.on_deadline,
             wake: record.wake,
             lifetime: fork.lifetime.or(record.expires_at.map(left)),
-            limits: record.limits,
+            limits: self.engine.below_ceilings(&record.team, record.limits),
             // A fork of a worker is a worker too.
             worker: fork.worker.clone().or_else(|| {
                 record
@@ -110,7 +111,8 @@ impl Sandbox {
                     .as_ref()
                     .map(|parent| Worker { parent: parent.to_string(), inherit_secrets: false })
             }),
-            network: record.network.clone(),
+            ingress: record.ingress.clone(),
+            egress: Default::default(),
             saving: record.saving.clone(),
             metadata: record.metadata.clone(),
             env: if fork.worker.is_none() { self.given_env()? } else { Default::default() },
@@ -125,6 +127,8 @@ impl Sandbox {
             "memory may hold secrets, so a worker gets it only if it inherits them".into()
         })?;
         let turn = self.turn().await;
+        turn.require_not_quarantined()?;
+        engine.expect_room(self.caller()?, turn.record().resources).await?;
         turn.download().await?;
         let record = turn.present_record()?;
         let seed = Seed {
@@ -134,11 +138,11 @@ impl Sandbox {
             origin: Some(format!("sandbox {}", record.id)),
             docker: record.docker,
             mounts: record.mounts.clone(),
+            egress: record.egress.clone(),
+            ancestors: record.descent(),
             ..engine.seed_under(&record).await?
         };
-        let caller =
-            Caller { team: record.team.clone(), name: self.by.as_deref().unwrap_or_default().into() };
-        let mut order = engine.order(caller, seed, new).await?;
+        let mut order = engine.order(self.caller()?.clone(), seed, new).await?;
         (order.request, order.heir_of) = (request, Some(record.id.clone()));
         engine.require_room().await?;
         let capture = async {
@@ -174,7 +178,9 @@ impl Sandbox {
             let (order, directory, resources) = (order.clone(), directory.clone(), record.resources);
             async move {
                 let memory = directory.map(|image| (image, &order.caller.team, &order.seed.mounts[..]));
-                let unclaimed = engine.start_on(disk?, order.shape(), resources, memory).await?;
+                engine.expect_room(&order.caller, resources).await?;
+                let unclaimed =
+                    engine.start_on(disk?, order.shape(), order.rules.clone(), resources, memory).await?;
                 engine.claim(unclaimed, order, resources).await
             }
         };
@@ -207,6 +213,12 @@ impl Turn {
             (_, Some(_)) if !new.replace => taken("snapshot"),
             (_, old) => Ok(old.into_iter().collect()),
         }
+    }
+
+    /// Its memory is measured only afterwards, so one snapshot may pass the quota by that much.
+    pub(super) async fn require_disk_for_snapshot(&self) -> Result<()> {
+        let more = Usage::of_disk(self.disk_used().await?.max(Size(1)));
+        self.engine.admit_more(&self.record().team, more).await.map(drop)
     }
 
     async fn copy_memory(&self) -> Result<Option<(Scratch, MemoryImage)>> {
@@ -244,7 +256,8 @@ impl Turn {
             State::Archived => engine.stand_in_for(record.disk).await?,
             _ => engine.copy(record.disk, Kind::Snapshot).await?,
         };
-        let now = Timestamp::now();
+        let (now, (egress, mounts)) = (Timestamp::now(), record.reach(&record.mounts));
+        let footprint = Size(self.disk_used().await?.0 + memory.as_ref().map_or(0, |image| image.size.0));
         let snapshot = Snapshot {
             id: SnapshotId::random(),
             team: record.team.clone(),
@@ -256,7 +269,10 @@ impl Turn {
             template_name: record.template_name.clone(),
             profile: record.profile.clone(),
             docker: record.docker,
-            mounts: record.mounts.clone(),
+            mounts,
+            egress,
+            ancestors: record.descent(),
+            footprint,
             disk: disk.id,
             memory,
             resources: record.resources,

@@ -11,7 +11,7 @@ use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::from_now;
 use crate::model::{self, Deadline, DeadlineAction, Depth, Event, EventKind, Reason, State};
-use crate::{Error, ErrorKind, Result, crash};
+use crate::{Error, ErrorKind, Result, Usage, crash};
 
 /// How long the record of a purged sandbox is kept.
 const EPITAPH: Duration = Duration::from_hours(7 * 24);
@@ -61,8 +61,13 @@ impl Sandbox {
                 record.state = State::Archived;
             }
             if record.too_old_at().is_some_and(|at| at <= Timestamp::now()) {
-                record.limits.max_age = None;
+                // Under a ceiling it starts again from now.
+                let age = Timestamp::now().duration_since(record.created_at).unsigned_abs();
+                record.limits.max_age =
+                    turn.engine.teams.get(&record.team).ceilings.max_age.map(|most| age + most);
             }
+            let more = Usage { sandboxes: 1, ..Usage::of_disk(record.footprint()) };
+            let _within_quota = turn.engine.admit_more(&record.team, more).await?;
             let event = Event::now(EventKind::Undeleted, Reason::Requested);
             match turn.announce(record.clone(), event.clone()).await {
                 Err(error) if error.kind == ErrorKind::AlreadyExists => {
@@ -133,7 +138,8 @@ impl Turn {
 
     pub(crate) async fn purge(&self, reason: Reason) -> Result<()> {
         let state = State::Purged { forget_at: from_now(EPITAPH)? };
-        let record = model::Sandbox { state, sealed_env: String::new(), ..(*self.record()).clone() };
+        let mut record = model::Sandbox { state, sealed_env: String::new(), ..(*self.record()).clone() };
+        record.egress.sealed = None;
         let disk = record.disk;
         let forget = vec![
             Change::Operations(self.id(), OperationChange::Forget),

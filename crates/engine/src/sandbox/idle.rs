@@ -13,6 +13,8 @@ use crate::model::{Depth, Reason, SaveSettings, State, TimeLimits, Wake};
 
 /// A guest that takes longer to say what runs is asked again later.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// This long without activity is idle enough when the host is full.
+const QUIET: Duration = Duration::from_secs(2);
 
 impl Sandbox {
     /// `None` unless the sandbox runs. Asking is no activity.
@@ -61,6 +63,28 @@ impl Sandbox {
         .await
     }
 
+    /// Goes to sleep early, if the sandbox is frozen already, or is idle and will wake again by itself. It waits for
+    /// no turn, since the caller may hold another's.
+    pub(crate) async fn make_way(&self, depth: Depth) -> bool {
+        let Some((turn, live)) = self.try_turn().zip(self.live()) else { return false };
+        let record = turn.record();
+        let can_go = match record.state {
+            _ if record.docker || record.dump_failure.is_some() => false,
+            State::Frozen => depth != Depth::Frozen,
+            State::Running if record.limits.idle.is_some() && record.wake != Wake::Never => {
+                activity::sample(&turn.cell, Duration::ZERO);
+                turn.cell.activity.if_quiet_for(QUIET, || ())
+                    && turn
+                        .awake()
+                        .await
+                        .is_some_and(|awake| awake.until.is_some() && awake.cause != Cause::Hold)
+                    && turn.cell.activity.if_quiet_for(QUIET, || turn.disconnect(&live))
+            }
+            _ => false,
+        };
+        can_go && turn.sleep(depth, Reason::HostFull).await.unwrap_or(false)
+    }
+
     /// Keeps idleness from putting the sandbox to sleep for this long. It wakes nothing, and zero ends a hold.
     pub async fn hold(&self, duration: Duration) -> Result<()> {
         self.transition(move |turn| async move {
@@ -86,6 +110,7 @@ impl Sandbox {
                 turn.engine.check_can_hold(&record.saving)?;
             }
             record.limits.idle.take_if(|idle| idle.is_zero());
+            turn.engine.check_ceilings(&record.team, turn.record().limits, record.limits)?;
             record.wake = wake.unwrap_or(record.wake);
             if record.state == State::Running && turn.record().limits.idle.is_none() {
                 // Traffic and CPU use were not being watched until now.

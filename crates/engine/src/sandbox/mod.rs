@@ -11,9 +11,11 @@ mod export;
 mod files;
 mod idle;
 mod journal;
+mod network;
 mod operations;
 mod output;
 mod ports;
+mod quarantine;
 mod readiness;
 mod receipts;
 mod resize;
@@ -24,6 +26,7 @@ mod sleep;
 mod status;
 mod still;
 mod takeover;
+mod tokens;
 mod turn;
 mod wake;
 
@@ -39,18 +42,20 @@ pub use self::files::{Download, Files, WatchOptions};
 pub use self::operations::{OPERATION_VARIABLE, OperationStatus, Settlement};
 pub(crate) use self::output::attachment;
 pub use self::output::{Attachment, Output, Retry};
+pub use self::quarantine::Descendants;
 pub(crate) use self::readiness::{READY_AFTER_BOOT, await_ready};
 pub use self::rewind::Point;
 pub use self::saves::Saving;
 pub(crate) use self::services::revision_of;
 pub use self::services::{NewService, ServiceStatus};
 pub(crate) use self::still::Capture;
+pub use self::tokens::Token;
 pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
 use crate::model::{self, SandboxId, Size, State};
 use crate::registry::{Cell, Live};
-use crate::{Caller, Engine, Error, ErrorKind, Result, Sample, Token};
+use crate::{Caller, Engine, Error, ErrorKind, Lapse, Result, Sample};
 
 #[derive(Debug, Clone)]
 pub struct Sandbox {
@@ -58,13 +63,16 @@ pub struct Sandbox {
     cell: Arc<Cell>,
     /// Whom events name for what is done through this handle.
     by: Option<Arc<str>>,
+    /// Absent for the server's own handles, and for those of a public port.
+    caller: Option<Caller>,
+    lapse: Lapse,
     /// Set for a handle whose calls take this connection or fail, and so never wake the sandbox.
     through: Option<Guest>,
 }
 
 impl Sandbox {
     pub(crate) fn new(engine: &Arc<Engine>, cell: Arc<Cell>) -> Self {
-        Self { engine: engine.clone(), cell, by: None, through: None }
+        Self { engine: engine.clone(), cell, by: None, caller: None, lapse: Lapse::default(), through: None }
     }
 
     fn through(self, guest: Guest) -> Self {
@@ -92,10 +100,6 @@ impl Sandbox {
         self.present_record().map(|_| self)
     }
 
-    pub fn belongs_to(&self, caller: &Caller) -> bool {
-        self.record().team == caller.team
-    }
-
     pub fn require_running(&self) -> Result<()> {
         let record = self.present_record()?;
         let message =
@@ -114,14 +118,6 @@ impl Sandbox {
         Err(Error { message: format!("{error}: {fate}"), ..error })
     }
 
-    pub fn token(&self, token: Token) -> String {
-        self.engine.keys.token(&self.record(), token)
-    }
-
-    pub fn has_token(&self, token: Token, presented: &[u8]) -> bool {
-        constant_time_eq::constant_time_eq(self.token(token).as_bytes(), presented)
-    }
-
     /// The variables that every command gets.
     pub fn env(&self) -> Result<Env> {
         let record = self.record();
@@ -133,7 +129,8 @@ impl Sandbox {
             ("E2B_TEMPLATE_ID", &record.template_name),
         ];
         let own = own.into_iter().map(|(name, value)| (name.into(), value.into()));
-        Ok(record.profile.env.clone().into_iter().chain(own).chain(self.given_env()?).collect())
+        let usual = self.trust_variables(&record).into_iter().chain(record.profile.env.clone()).chain(own);
+        Ok(usual.chain(self.given_env()?).chain(self.engine.placeholders(&record)).collect())
     }
 
     pub(crate) fn given_env(&self) -> Result<Env> {
@@ -176,6 +173,7 @@ impl Sandbox {
 
     /// For calls that only ask how things stand, and so do not keep the sandbox awake.
     async fn guest_for_polling(&self) -> Result<Guest> {
+        self.require_not_quarantined()?;
         if let Some(guest) = self.through.clone().or_else(|| self.connected_guest()) {
             return Ok(guest);
         }

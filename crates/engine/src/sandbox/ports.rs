@@ -6,12 +6,12 @@ use hibernal_protocol::Request;
 
 use super::{Sandbox, Tunnel};
 use crate::admission::check_ports;
-use crate::model::PublicPorts;
+use crate::model::{Event, EventKind, PublicPorts, Reason};
 use crate::{Error, ErrorKind, Result};
 
 impl Sandbox {
     pub fn is_public(&self, port: u16) -> bool {
-        match &self.record().network.public_ports {
+        match &self.record().ingress.public_ports {
             PublicPorts::All => true,
             PublicPorts::Only(ports) => ports.contains(&port),
         }
@@ -20,7 +20,7 @@ impl Sandbox {
     pub async fn set_public(&self, port: u16, public: bool) -> Result<()> {
         self.transition(move |turn| async move {
             let mut record = turn.draft()?;
-            match (&mut record.network.public_ports, public) {
+            match (&mut record.ingress.public_ports, public) {
                 (PublicPorts::All, true) => return Ok(()),
                 (PublicPorts::All, false) => {
                     return Err(Error::new(
@@ -31,20 +31,24 @@ impl Sandbox {
                 (PublicPorts::Only(ports), true) => drop(ports.insert(port)),
                 (PublicPorts::Only(ports), false) => drop(ports.remove(&port)),
             }
-            check_ports(&record.network.public_ports)?;
-            turn.save(record, Vec::new()).await
+            check_ports(&record.ingress.public_ports)?;
+            if record.ingress == turn.record().ingress {
+                return Ok(());
+            }
+            let kind = if public { EventKind::PortPublished } else { EventKind::PortUnpublished };
+            turn.announce(record, Event::now(kind, Reason::Requested).about(format!("port {port}"))).await
         })
         .await
     }
 
     /// The Host header that the port's server should see instead of the caller's.
     pub fn host_header(&self, port: u16) -> Option<String> {
-        self.record().network.host_header.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()))
+        self.record().ingress.host_header.as_ref().map(|mask| mask.replace("${PORT}", &port.to_string()))
     }
 
     pub async fn dial(&self, port: u16) -> Result<Tunnel> {
         let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-        let loopback = loopback.into_iter().filter(|_| self.record().network.loopback_ports);
+        let loopback = loopback.into_iter().filter(|_| self.record().ingress.loopback_ports);
         let addresses = loopback.chain([hibernal_net::SANDBOX.into()]).collect();
         let mut call = self.guest().await?.begin(&Request::Dial { addresses, port }).await?;
         call.reply::<()>().await.map(|()| call)

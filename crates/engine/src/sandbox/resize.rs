@@ -3,8 +3,8 @@
 use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::{check_image_fits, require};
-use crate::model::{self, Event, EventKind, Reason, Resources, Size};
-use crate::{Result, WantedResources};
+use crate::model::{self, Event, EventKind, Reason, Resources, Size, State};
+use crate::{Result, Usage, WantedResources};
 
 impl Sandbox {
     pub async fn resize(&self, wanted: WantedResources) -> Result<()> {
@@ -20,6 +20,14 @@ impl Turn {
             return Ok(());
         }
         self.require_fit(&record, resources).await?;
+        let more = Resources {
+            cpus: resources.cpus.saturating_sub(record.resources.cpus),
+            memory: Size(resources.memory.0.saturating_sub(record.resources.memory.0)),
+            disk: Size(resources.disk.0.saturating_sub(record.resources.disk.0)),
+        };
+        let awake = if record.state == State::Running { Usage::of_waking(more) } else { Usage::default() };
+        let _within_quota =
+            self.engine.admit_more(&record.team, Usage { running: 0, disk: more.disk, ..awake }).await?;
         let resized = model::Sandbox { resources, ..record.clone() };
         self.announce(resized, Event::now(EventKind::Resized, Reason::Requested)).await?;
         if let Some(live) = self.cell.live()

@@ -66,6 +66,7 @@ impl Sandbox {
         self.cell.download.lock().iter().for_each(|(_, download)| download.cancel());
         self.transition(move |turn| async move {
             turn.require_can_become(&seed).await?;
+            turn.require_disk_for_snapshot().await?;
             let undo = async |memory| {
                 turn.keep_snapshot(
                     NewSnapshot { memory: Some(memory), ..Default::default() },
@@ -96,7 +97,7 @@ impl Sandbox {
             turn.require_can_become(&seed).await?;
             let has_stale_saves = turn.engine.saver.keeps_marks();
             let mut record = model::Sandbox { held_until: None, has_stale_saves, ..turn.draft()? };
-            record.token_rotation += 1;
+            (record.token_rotation, record.resets) = (record.token_rotation + 1, record.resets + 1);
             let rewind = async {
                 turn.dismiss_workers().await?;
                 let void = Change::Operations(turn.id(), OperationChange::Void(turn.engine.saver.tick()));
@@ -170,7 +171,7 @@ impl Sandbox {
 
 impl Turn {
     async fn require_can_become(&self, seed: &Seed) -> Result<()> {
-        self.require_not_superseded()?;
+        self.require_not_superseded().and(self.require_not_quarantined())?;
         seed.memory.iter().try_for_each(|image| check_image_fits(image, self.record().resources))?;
         self.engine.require_room().await
     }
@@ -201,6 +202,9 @@ impl Turn {
         };
         let old_disk = record.disk;
         record.saving.leave_out.extend(seed.leave_out);
+        let news = |id: &model::SandboxId| *id != record.id && !record.ancestors.contains(id);
+        let inherited: Vec<_> = seed.ancestors.into_iter().filter(news).collect();
+        record.ancestors.extend(inherited);
         let mut record = model::Sandbox {
             profile: seed.profile,
             state: if memory.is_some() { State::Hibernated } else { State::Stopped },

@@ -112,11 +112,7 @@ impl Sandbox {
     pub(crate) async fn note_stale_saves_gone(&self, saved: &model::Sandbox) -> Result<()> {
         let turn = self.turn().await;
         let record = model::Sandbox { has_stale_saves: false, ..(*turn.record()).clone() };
-        if record.token_rotation == saved.token_rotation {
-            turn.save(record, Vec::new()).await
-        } else {
-            Ok(())
-        }
+        if record.resets == saved.resets { turn.save(record, Vec::new()).await } else { Ok(()) }
     }
 
     /// Its subvolumes are still to be fetched. The caller holds `template_use`.
@@ -131,7 +127,7 @@ impl Sandbox {
         let (disk, image) = (scratch[0].id, scratch[1].id);
         let changes: Vec<Change> = store::stand_ins(&address, &commit, disk, Some(image))?;
         engine.catalog.commit(changes).await?;
-        let spans = saved.spans_up_to(address.save.at);
+        let (spans, ancestors) = (saved.spans_up_to(address.save.at), saved.descent());
         let memory = saved.memory.filter(|_| store::has_memory(&commit)).map(|memory| MemoryImage {
             id: image,
             is_copy: true,
@@ -139,7 +135,12 @@ impl Sandbox {
         });
         scratch.truncate(1 + usize::from(memory.is_some()));
         engine.keys.lock_if_foreign(&saved.id, &mut saved.sealed_env);
+        // The policy is today's, which may be stricter.
+        let (egress, mounts) = self.record().reach(&saved.mounts);
         Ok(Seed {
+            egress,
+            mounts,
+            ancestors,
             disk,
             memory,
             resources: saved.resources,
@@ -151,7 +152,6 @@ impl Sandbox {
             _scratch: Arc::new(scratch),
             template_name: saved.template_name,
             docker: saved.docker,
-            mounts: saved.mounts,
             ..engine.seed_of_template(template)
         })
     }

@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use hibernal_catalog::{Change, OperationChange, Survives};
+use hibernal_net::Link;
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
@@ -33,6 +34,11 @@ impl Deref for Turn {
 impl Sandbox {
     pub(crate) async fn turn(&self) -> Turn {
         Turn { sandbox: self.clone(), _guard: self.cell.turn.clone().lock_owned().await }
+    }
+
+    /// `None` if somebody has it.
+    pub(super) fn try_turn(&self) -> Option<Turn> {
+        Some(Turn { sandbox: self.clone(), _guard: self.cell.turn.clone().try_lock_owned().ok()? })
     }
 
     /// Runs `change` in a task of its own, so that it is never left half done by a caller who hangs up.
@@ -117,9 +123,10 @@ impl Turn {
         Ok(())
     }
 
-    pub(crate) async fn run_on(&self, Booted { instance, guest, has_memory }: Booted) {
+    pub(crate) async fn run_on(&self, Booted { instance, link, guest, has_memory }: Booted) {
         self.brief(&guest, has_memory).await;
-        let live = self.go_live(instance, has_memory);
+        let live = self.go_live(instance, link, has_memory);
+        self.trust_authority(&live, &guest).await;
         self.use_guest(&live, guest.clone());
         if !has_memory {
             self.watch_readiness(live, guest);
@@ -127,10 +134,12 @@ impl Turn {
     }
 
     /// From here on the sandbox stays in memory, and the guest's death is noticed.
-    pub(super) fn go_live(&self, instance: Arc<dyn Instance>, is_ready: bool) -> Arc<Live> {
+    pub(super) fn go_live(&self, instance: Arc<dyn Instance>, link: Arc<Link>, is_ready: bool) -> Arc<Live> {
         let live = Live {
             gate: Gate::new(instance.clone()),
             instance,
+            link,
+            trusts_authority: Default::default(),
             guest: Default::default(),
             recorded: Default::default(),
             kept_bytes: Default::default(),

@@ -1,9 +1,11 @@
 //! Waking: by a thaw, a restore or a boot.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hibernal_catalog::Change;
+use hibernal_net::Rules;
 use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
@@ -14,7 +16,7 @@ use crate::admission::from_now;
 use crate::boot::{Booted, Plan, restore_failed};
 use crate::guest::Guest;
 use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, State, Wake};
-use crate::{Error, ErrorKind, Result, WantedResources, crash};
+use crate::{Error, ErrorKind, Result, Usage, WantedResources, crash};
 
 /// A wake that names no timeout leaves at least this much time.
 const SHORTEST_WAKE: Duration = Duration::from_secs(300);
@@ -33,6 +35,10 @@ impl Sandbox {
     pub async fn resume(&self, options: Resume) -> Result<bool> {
         self.cell.cancel_dump();
         self.transition(move |turn| async move {
+            turn.require_not_quarantined()?;
+            if options.resources != WantedResources::default() && turn.caller.is_some() {
+                turn.require(crate::Right::Manage)?;
+            }
             let until = options.timeout.map(from_now).transpose()?;
             if options.discard_memory && turn.present_record()?.state != State::Running {
                 // The sizes are checked first, so that a refusal costs no memory.
@@ -87,13 +93,26 @@ impl Sandbox {
             // The next connection would cut that call short.
             drop(tokio::time::timeout(Duration::from_secs(1), guest.call::<Hello>(&Request::Hello)).await);
         }
-        let (live, record) = (turn.go_live(instance, true), self.record());
+        let record = self.record();
+        let rules = self.engine.rules(&record).unwrap_or_else(|_| Rules::closed());
+        let live = match self.engine.network.adopt(record.id.as_str(), rules).await {
+            Ok(link) => turn.go_live(instance, link, true),
+            // It must not run on under rules that are not known.
+            Err(error) => {
+                instance.stop().await?;
+                return turn.lose_processes(Reason::Policy).await.and(Err(error.into()));
+            }
+        };
         if self.engine.watch_again(self).await {
             live.gate.hold(|| true).await?;
         }
         match record.state {
             State::Frozen => live.gate.freeze().await?,
-            _ => live.gate.thaw().await.map_err(Error::from).and(turn.connect(&live).await.map(drop))?,
+            _ if record.quarantine.is_some() => _ = turn.sleep(Depth::Frozen, Reason::Quarantine).await?,
+            _ => {
+                live.gate.thaw().await?;
+                turn.trust_authority(&live, &turn.connect(&live).await?).await;
+            }
         }
         self.engine.apply(&*live.instance, record.disk, record.resources).await
     }
@@ -128,7 +147,28 @@ impl Turn {
     }
 
     pub(super) async fn wake(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
-        self.require_not_superseded()?;
+        self.require_not_superseded().and(self.require_not_quarantined())?;
+        self.admit_wake().await?;
+        let woken = self.wake_admitted(until, reason).await;
+        self.cell.is_waking.store(false, Ordering::Release);
+        woken
+    }
+
+    async fn admit_wake(&self) -> Result<()> {
+        let (engine, record) = (&self.engine, self.record());
+        if record.state != State::Frozen {
+            engine.find_memory().await?;
+        }
+        let mut more = Usage::of_waking(record.resources);
+        if record.dump_failure.is_some() {
+            more.memory = Default::default();
+        }
+        let _admitted = (engine.admit_more(&record.team, more).await?, engine.find_place().await?);
+        self.cell.is_waking.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    async fn wake_admitted(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
         self.download().await?;
         let live = self.cell.live().filter(|live| live.instance.is_alive());
         match (self.record().state, live) {
@@ -138,6 +178,7 @@ impl Turn {
                 live.gate.thaw().await?;
                 let guest = Guest::connect(&*live.instance).await?;
                 self.brief(&guest, true).await;
+                self.trust_authority(&live, &guest).await;
                 self.use_guest(&live, guest.clone());
                 return Ok(guest);
             }
@@ -146,7 +187,7 @@ impl Turn {
             // Two mounts of one disk would corrupt it, so a stop that failed has to be finished first.
             _ => self.halt().await?,
         }
-        let plan = self.engine.plan(&self.record());
+        let (plan, rules) = (self.engine.plan(&self.record()), self.engine.rules(&self.record())?);
         // A store that is away must not cost the sandbox its memory.
         for (id, _) in self.record().volumes() {
             self.engine
@@ -158,14 +199,16 @@ impl Turn {
         let restored = match self.record().memory.clone() {
             Some(image) => {
                 self.engine.await_buckets(&self.record()).await?;
-                Some(self.restore(&plan, image).await?)
+                Some(self.restore(&plan, rules.clone(), image).await?)
             }
             None => None,
         };
         // A loss is recorded only with the boot. If that fails too, the host is at fault, and the image is kept.
         let (booted, kind, loss) = match restored {
             Some(Ok(booted)) => (booted, EventKind::Restored, None),
-            failed => (self.engine.boot(&plan).await?, EventKind::Booted, failed.and_then(Result::err)),
+            failed => {
+                (self.engine.boot(&plan, rules).await?, EventKind::Booted, failed.and_then(Result::err))
+            }
         };
         let recorded = async {
             let (mut record, mut event) = (self.awakened(until)?, Event::now(kind, reason));
@@ -191,7 +234,7 @@ impl Turn {
     }
 
     /// The outer error is the catalog's, and the inner the restore's.
-    async fn restore(&self, plan: &Plan, image: MemoryImage) -> Result<Result<Booted>> {
+    async fn restore(&self, plan: &Plan, rules: Rules, image: MemoryImage) -> Result<Result<Booted>> {
         let opened =
             model::Sandbox { memory: Some(MemoryImage { opened: true, ..image.clone() }), ..self.draft()? };
         let (mut saved, record) = (Ok(()), self.record());
@@ -203,6 +246,7 @@ impl Turn {
             self.engine
                 .restore(
                     plan,
+                    rules,
                     &self.engine.open_image(&image).await?,
                     &record.team,
                     &record.mounts,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::model::{
-    ApiKey, Command, Event, Sandbox, Snapshot, SubvolumeId, Tag, TeamId, Template, Volume, VolumeId,
+    Command, Event, Sandbox, Snapshot, SubvolumeId, Tag, Team, TeamId, Template, Volume, VolumeId,
 };
 
 /// The names of trees. A team's are those of its templates' ids.
@@ -36,7 +36,9 @@ pub(crate) struct SnapshotSave {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TeamSave {
-    pub(crate) keys: Vec<ApiKey>,
+    pub(crate) team: Team,
+    /// The latest, oldest first.
+    pub(crate) events: Vec<Event>,
     /// Also those that have lost their tags, and are still in use.
     pub(crate) templates: Vec<Template>,
     pub(crate) tags: Vec<Tag>,

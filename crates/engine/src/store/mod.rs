@@ -11,7 +11,9 @@ mod ledger;
 mod operations;
 mod pass;
 mod recover;
+mod rehearse;
 mod standing;
+mod teams;
 mod upkeep;
 mod verify;
 mod volumes;
@@ -88,6 +90,7 @@ impl Saver {
         settings: &StoreSettings,
         node: &NodeId,
         catalog: &Catalog,
+        key: &[u8; 32],
     ) -> anyhow::Result<Self> {
         let defaults = SaveSettings {
             interval: Some(settings.interval),
@@ -97,7 +100,8 @@ impl Saver {
         admission::check_saving(&defaults)?;
         admission::check_span(settings.grace).and(admission::from_now(settings.archive_after))?;
         anyhow::ensure!(settings.max_lag.is_zero() || settings.url.is_some(), NO_STORE_TO_WAIT_FOR);
-        let open = |url| Store::open(url, OWNERS, settings.grace);
+        anyhow::ensure!(!settings.encrypts || settings.url.is_some(), "--encrypt-store needs --store");
+        let open = |url| Store::open(url, OWNERS, settings.grace, key);
         let store = settings.url.as_deref().map(open).transpose().context("cannot use the store")?;
         let membership: Option<Membership> = catalog.membership(node).await?;
         let saver = Self {

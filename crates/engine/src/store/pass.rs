@@ -25,6 +25,7 @@ use crate::sandbox::Capture;
 use crate::{Engine, Error, ErrorKind, Result, Sandbox, crash};
 
 const SAVED_EVENTS: u32 = 20;
+const SAVED_TEAM_EVENTS: u32 = 500;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Care {
@@ -202,11 +203,19 @@ impl Pass<'_> {
 
     async fn save_team(&mut self) -> Result<()> {
         let (catalog, team) = (&self.engine.catalog, TeamId::from(self.subject.team.as_str()));
-        let keys = catalog.keys().await?.into_iter().filter(|key| key.team == team).collect();
+        let recent = catalog.last_team_event(&team).await?.saturating_sub(SAVED_TEAM_EVENTS);
+        let events = catalog.team_events(&team, recent, SAVED_TEAM_EVENTS).await?;
+        let (record, events) =
+            (self.engine.teams.get(&team), events.into_iter().map(|(_, event)| event).collect());
         if self.last.is_none() {
             self.engine.require_no_later_self(self.subject).await?;
         }
-        let mut definition = TeamSave { keys, templates: Vec::new(), tags: catalog.tags(&team, None).await? };
+        let mut definition = TeamSave {
+            team: (*record).clone(),
+            events,
+            templates: Vec::new(),
+            tags: catalog.tags(&team, None).await?,
+        };
         for template in catalog.templates(&team).await? {
             let saved = match self.base(template.id).await? {
                 Some(base) => base.saved,

@@ -1,22 +1,19 @@
-//! Taking over all that a store holds, or rehearsing that.
+//! Taking over all that a store holds.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use hibernal_catalog::{Change, TemplateChange};
-use hibernal_store::{Address, Commit, Marker, SaveId, Subject, SubjectKind, unless};
+use hibernal_catalog::Change;
+use hibernal_store::{Address, Commit, Marker, SaveId, Store, Subject, SubjectKind, unless};
 use jiff::Timestamp;
 
-use super::{
-    SandboxSave, SnapshotSave, Stored, TeamSave, definition, has_memory, malformed, stand_ins, tree,
-};
+use super::{SandboxSave, SnapshotSave, definition, has_memory, stand_ins};
 use crate::keys::MasterKey;
 use crate::model::{
     self, Command, Event, EventKind, Lineage, Outcome, Reason, RecoveredSave, Recovery, SandboxId, State,
     StateKind, SubvolumeId,
 };
-use crate::{Engine, Error, ErrorKind, Progress, Result, crash};
+use crate::{Caller, Engine, Error, ErrorKind, Progress, Result, crash};
 
 const PARALLEL: usize = 32;
 /// This many numbers are skipped, since a client may have seen events that were never saved.
@@ -53,16 +50,21 @@ pub struct RecoveredSandbox {
 }
 
 /// The newest commit of a subject that can be read.
-struct Head {
-    address: Address,
-    commit: Commit,
+pub(super) struct Head {
+    pub(super) address: Address,
+    pub(super) commit: Commit,
     /// What is wrong with the newest of all, if this is not it.
     damage: Option<String>,
 }
 
 impl Engine {
     /// `progress` counts the bytes that are fetched. On a server that owns its store, it takes over only what it lacks.
-    pub async fn recover(self: &Arc<Self>, options: Recover, progress: Arc<Progress>) -> Result<Recovered> {
+    pub async fn recover(
+        self: &Arc<Self>,
+        caller: Caller,
+        options: Recover,
+        progress: Arc<Progress>,
+    ) -> Result<Recovered> {
         let engine = self.clone();
         self.finish(async move {
             let mut report = Recovered::default();
@@ -70,6 +72,8 @@ impl Engine {
                 engine.rehearse(&options, &progress, &mut report).await?;
             } else {
                 engine.take_over(&options, &mut report).await?;
+                let detail = format!("{} sandboxes", report.sandboxes.len());
+                engine.log_act(&caller, EventKind::StoreRecovered, detail).await?;
                 engine.prefetch(options.prefetch, &progress, &mut report).await?;
             }
             Ok(report)
@@ -99,7 +103,8 @@ impl Engine {
         }
         // What this server has deleted is still in the store until its mark is cleared.
         let is_news = |subject: &Subject| !owned || !self.saver.ledgers.lock().contains_key(subject);
-        let (mut heads, mut logs) = (self.heads(is_news).await?, unless(&self.stopping, store.logs()).await?);
+        let (mut heads, mut logs) =
+            (self.heads(store, is_news).await?, unless(&self.stopping, store.logs()).await?);
         while let Some(head) = heads.next().await {
             let log =
                 head.as_ref().ok().and_then(|head| logs.remove(&head.address.subject)).unwrap_or_default();
@@ -121,7 +126,7 @@ impl Engine {
         Ok(())
     }
 
-    async fn owner_of_store(&self) -> Result<(hibernal_store::Generation, Marker)> {
+    pub(super) async fn owner_of_store(&self) -> Result<(hibernal_store::Generation, Marker)> {
         let empty = || {
             Error::new(
                 ErrorKind::NotFound,
@@ -137,12 +142,13 @@ impl Engine {
         else {
             return Ok(());
         };
-        for team in self.catalog.teams().await? {
-            let sandboxes = self.catalog.count_by_state(&team).await?;
+        for team in self.teams.all() {
+            let sandboxes = self.catalog.count_by_state(&team.id).await?;
             if sandboxes.iter().any(|(state, _)| state != StateKind::Purged.as_str())
-                || !self.catalog.snapshots(&team, None, None, 1).await?.is_empty()
+                || !team.secrets.is_empty()
+                || !self.catalog.snapshots(&team.id, None, None, 1).await?.is_empty()
             {
-                let message = "this server has sandboxes or snapshots under a master key of its own; recover on an empty one";
+                let message = "this server has sandboxes, snapshots or secrets under a master key of its own; recover on an empty one";
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
         }
@@ -150,11 +156,11 @@ impl Engine {
     }
 
     /// Teams come before their sandboxes and snapshots.
-    async fn heads(
-        &self,
+    pub(super) async fn heads<'a>(
+        &'a self,
+        store: &'a Store,
         wanted: impl Fn(&Subject) -> bool,
-    ) -> Result<impl futures_util::Stream<Item = Result<Head>> + Unpin + '_> {
-        let store = self.saver.store()?;
+    ) -> Result<impl futures_util::Stream<Item = Result<Head>> + Unpin + 'a> {
         let mut histories = unless(&self.stopping, store.histories()).await?;
         histories.retain(|subject, _| wanted(subject));
         let read = move |(subject, saves): (Subject, Vec<SaveId>)| async move {
@@ -188,8 +194,11 @@ impl Engine {
         replaces: bool,
         report: &mut Recovered,
     ) -> Result<()> {
-        if !self.catalog.teams().await?.iter().any(|team| team.as_str() == head.address.subject.team) {
-            return Err(malformed(&head.address, "its team is unknown"));
+        let team = head.address.subject.team.as_str().into();
+        // Its own record was not saved yet, or cannot be read. The operator can give it a key.
+        if head.address.subject.kind != SubjectKind::Team && self.teams.find(&team).is_none() {
+            report.problems.push(format!("team {team} comes back without its keys, secrets and settings"));
+            self.change_team(&team, |_, _| Ok(((), Vec::new()))).await?;
         }
         match head.address.subject.kind {
             SubjectKind::Team if replaces => self.adopt_team(&head, report).await?,
@@ -200,22 +209,6 @@ impl Engine {
         }
         report.problems.extend(head.fallback());
         Ok(())
-    }
-
-    async fn adopt_team(&self, Head { address, commit, .. }: &Head, report: &mut Recovered) -> Result<()> {
-        let TeamSave { keys, templates, tags } = definition(address, commit)?;
-        let mut changes = Vec::new();
-        for template in &templates {
-            changes.push(
-                Stored::remote(address, tree(address, commit, &template.id.to_string())?, None)
-                    .put(template.id)?,
-            );
-        }
-        report.templates += tags.len();
-        changes.extend(templates.into_iter().map(|template| Change::AddTemplate(template.into())));
-        changes.extend(tags.into_iter().map(|tag| Change::Templates(TemplateChange::Tag(tag))));
-        self.catalog.commit(changes).await?;
-        self.keys.adopt(&self.catalog, keys).await
     }
 
     async fn adopt_snapshot(
@@ -341,8 +334,8 @@ impl Engine {
             let fetched = async { self.load(&record.id).await?.prefetch(progress.clone()).await };
             fetched.await.err().map(|error| format!("sandbox {}: {error}", record.id))
         };
-        for team in self.catalog.teams().await?.iter().filter(|_| wanted) {
-            for volume in self.catalog.volumes(team).await? {
+        for team in self.teams.all().iter().filter(|_| wanted) {
+            for volume in self.catalog.volumes(&team.id).await? {
                 report.problems.extend(
                     self.fetch_volume(&volume.id)
                         .await
@@ -356,82 +349,10 @@ impl Engine {
         report.problems.extend(problems.into_iter().flatten());
         self.prime_spares().await
     }
-
-    async fn rehearse(
-        self: &Arc<Self>,
-        options: &Recover,
-        progress: &Arc<Progress>,
-        report: &mut Recovered,
-    ) -> Result<()> {
-        let (_, marker) = self.owner_of_store().await?;
-        report.has_master_key =
-            given_key(options, &marker)?.is_some() || marker.master_key == self.keys.fingerprint();
-        let (mut heads, mut restored) = (self.heads(|_| true).await?, HashSet::new());
-        while let Some(head) = heads.next().await {
-            match async { self.rehearse_one(head?, &mut restored, progress, report).await }.await {
-                Err(error) if error.kind == ErrorKind::Damaged => report.problems.push(error.message),
-                result => result?,
-            }
-        }
-        Ok(())
-    }
-
-    async fn rehearse_one(
-        &self,
-        head: Head,
-        restored: &mut HashSet<hibernal_store::Tree>,
-        progress: &Arc<Progress>,
-        report: &mut Recovered,
-    ) -> Result<()> {
-        let Head { address, commit, .. } = &head;
-        let reader = self.saver.store()?.reader(&address.subject.team).without_cache();
-        let about = |error: hibernal_store::Error| {
-            let (error, Subject { kind, id, .. }) = (Error::from(error), &address.subject);
-            Error { message: format!("{} {id}: {error}", kind.as_str()), ..error }
-        };
-        for blob in commit.blobs.values() {
-            unless(&self.stopping, reader.blob(*blob)).await.map_err(about)?;
-        }
-        for tree in commit.trees.values() {
-            if !restored.contains(tree) {
-                self.require_room_for(tree.bytes).await?;
-                progress.expect(tree.bytes);
-                let scratch = self.reserve().await?;
-                let id = scratch.id.0;
-                let files = self
-                    .with_pool(move |pool| {
-                        pool.begin_template(id, None, u64::MAX).and_then(|_| pool.files(id))
-                    })
-                    .await?;
-                reader.restore(tree, files, progress, &self.stopping).map_err(about)?;
-                restored.insert(*tree);
-            }
-        }
-        match address.subject.kind {
-            SubjectKind::Team => report.templates += definition::<TeamSave>(address, commit)?.tags.len(),
-            SubjectKind::Volume => {
-                report.volumes += definition::<super::VolumeSave>(address, commit).map(|_| 1)?
-            }
-            SubjectKind::Snapshot => {
-                report.snapshots += definition::<SnapshotSave>(address, commit).map(|_| 1)?
-            }
-            SubjectKind::Sandbox => {
-                let SandboxSave { sandbox, commands, .. } = definition(address, commit)?;
-                let save = head.report(&sandbox, commands);
-                report.sandboxes.extend(sandbox.state.is_present().then_some(RecoveredSandbox {
-                    id: sandbox.id,
-                    name: sandbox.name,
-                    save,
-                }));
-            }
-        }
-        report.problems.extend(head.fallback());
-        Ok(())
-    }
 }
 
 impl Head {
-    fn fallback(&self) -> Option<String> {
+    pub(super) fn fallback(&self) -> Option<String> {
         let (Address { subject, save }, damage) = (&self.address, self.damage.as_ref()?);
         Some(format!(
             "{damage}, so {} {} comes from the earlier save {save}",
@@ -441,7 +362,7 @@ impl Head {
     }
 
     /// One that was recovered before and has not been used since keeps that report.
-    fn report(&self, saved: &model::Sandbox, commands: Vec<Command>) -> RecoveredSave {
+    pub(super) fn report(&self, saved: &model::Sandbox, commands: Vec<Command>) -> RecoveredSave {
         let earlier = saved
             .recovery
             .as_ref()
@@ -453,7 +374,7 @@ impl Head {
     }
 }
 
-fn given_key(options: &Recover, marker: &Marker) -> Result<Option<MasterKey>> {
+pub(super) fn given_key(options: &Recover, marker: &Marker) -> Result<Option<MasterKey>> {
     let check = |text: &str| match MasterKey::parse(text) {
         Some(key) if key.fingerprint() == marker.master_key => Ok(key),
         Some(_) => {

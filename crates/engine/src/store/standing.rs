@@ -178,6 +178,7 @@ impl Engine {
                            reached as before, or name another prefix to start afresh";
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
+        let is_encrypted = self.agree_on_encryption(found.as_ref().map(|(_, marker)| marker))?;
         unless(&self.stopping, self.saver.store()?.require_create_only()).await?;
         // It may be a new store, or a copy of the old one that lacks the latest saves.
         if is_recovering
@@ -211,10 +212,25 @@ impl Engine {
             node: self.node.to_string(),
             token,
             master_key: self.keys.fingerprint(),
+            is_encrypted,
             at: Timestamp::now(),
         };
         unless(&self.stopping, self.saver.store()?.claim(generation, &marker)).await?;
         Ok(generation)
+    }
+
+    /// A store is encrypted from its first object or not at all.
+    fn agree_on_encryption(&self, found: Option<&Marker>) -> Result<bool> {
+        let wanted = self.settings.store.encrypts;
+        let is_encrypted = found.map_or(wanted, |marker| marker.is_encrypted);
+        if wanted && !is_encrypted {
+            let advice =
+                "the store was begun without --encrypt-store; name a new prefix, to which all is then saved";
+            return Err(Error::new(ErrorKind::Conflict, advice));
+        }
+        found.iter().try_for_each(|marker| require_readable(marker, &self.keys.fingerprint()))?;
+        self.saver.store()?.use_key(&self.keys.for_store(), is_encrypted);
+        Ok(is_encrypted)
     }
 
     pub(super) async fn complete_recovery(&self, place: &mut Option<Membership>) -> Result<()> {
@@ -233,7 +249,7 @@ impl Engine {
                 changes.push(Change::Operations(record.id, OperationChange::MarkUnsaved(now)));
             }
         }
-        for team in self.catalog.teams().await? {
+        for team in self.teams.all().iter().map(|team| team.id.clone()) {
             subjects
                 .extend(self.catalog.snapshots(&team, None, None, u32::MAX).await?.iter().map(of_snapshot));
             subjects
@@ -267,7 +283,7 @@ impl Engine {
             _ => {
                 let generation = self.claim_store(&mut place, found, false).await?;
                 // The keys may have changed while no store was known.
-                self.commit_about(self.catalog.teams().await?.iter().map(of_team), Vec::new()).await?;
+                self.commit_about(self.teams.all().iter().map(|team| of_team(&team.id)), Vec::new()).await?;
                 Standing::Owner(generation)
             }
         };
@@ -297,6 +313,12 @@ impl Engine {
             .chain([remembered])
             .collect()
     }
+}
+
+pub(super) fn require_readable(marker: &Marker, fingerprint: &str) -> Result<()> {
+    crate::admission::require(!marker.is_encrypted || marker.master_key == fingerprint, || {
+        "the store is encrypted, and nothing in it can be read without its master key; give it with --master-key".into()
+    })
 }
 
 pub(super) async fn run(engine: Arc<Engine>) {

@@ -29,13 +29,21 @@ pub struct Damaged {
 impl Engine {
     /// `progress` counts the bytes that are read. A repair saves afresh what the pool still has, and deletes the
     /// damaged saves of whatever then has an intact newest one.
-    pub async fn verify(self: &Arc<Self>, repair: bool, progress: Arc<Progress>) -> Result<Verified> {
+    pub async fn verify(
+        self: &Arc<Self>,
+        caller: crate::Caller,
+        repair: bool,
+        progress: Arc<Progress>,
+    ) -> Result<Verified> {
         let engine = self.clone();
         self.finish(async move {
             let (store, mut report, mut checkers) =
                 (engine.saver.store()?, Verified::default(), HashMap::new());
             if repair {
                 engine.saver.generation().await?;
+                engine
+                    .log_act(&caller, crate::model::EventKind::StoreRepaired, "verify --repair".into())
+                    .await?;
             }
             let mut logs = unless(&engine.stopping, store.logs()).await?;
             for (subject, history) in unless(&engine.stopping, store.histories()).await? {

@@ -13,7 +13,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::admission::require;
 use crate::model::{self, SandboxId, Size, VolumeId};
 use crate::store::{self, OWNERS};
-use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
+use crate::{Caller, Engine, Error, ErrorKind, Result, Usage, WantedResources};
 
 const MAX_NAME: usize = 63;
 
@@ -74,6 +74,7 @@ impl Engine {
                     }
                 };
             let (id, quota, node) = (disk.id, quota.unwrap_or(usual), engine.node.clone());
+            let _within_quota = engine.admit_more(&caller.team, Usage::of_disk(quota)).await?;
             engine.with_pool(move |pool| pool.set_quota(id.0, quota.0).and_then(|()| pool.commit())).await?;
             let record = model::Volume {
                 id: VolumeId::random(),
@@ -106,8 +107,12 @@ impl Engine {
         Ok(Volume { engine: self.clone(), record })
     }
 
-    /// For requests that carry the volume's own token instead of a key, which the caller then has to check.
-    pub async fn volume_of_any_team(self: &Arc<Self>, id: &str) -> Result<Volume> {
+    /// Whoever has obtained it for the volume with that id.
+    pub fn holder_of_volume_token(&self, id: &str, token: &str) -> Option<Caller> {
+        self.redeem(token, &format!("volume {id}"))
+    }
+
+    pub(crate) async fn volume_of_any_team(self: &Arc<Self>, id: &str) -> Result<Volume> {
         let record =
             self.catalog.volume(&id.parse().map_err(|_| missing(id))?).await?.ok_or_else(|| missing(id))?;
         Ok(Volume { engine: self.clone(), record })
@@ -165,8 +170,9 @@ impl Engine {
 }
 
 impl Volume {
-    pub fn token(&self) -> String {
-        self.engine.keys.derive(&format!("volume token {}", self.record.id)).to_string()
+    /// `None` for a caller who may only look.
+    pub fn token(&self, caller: &Caller) -> Option<String> {
+        self.engine.issue(caller, &format!("volume {}", self.record.id))
     }
 
     /// For one that is only in the store, what it would take.
@@ -206,6 +212,8 @@ impl Volume {
                 let used = volume.used().await?;
                 require(used < quota, || format!("the volume holds {used}, which is more than {quota}"))?;
             }
+            let more = Usage::of_disk(Size(quota.0.saturating_sub(volume.record.quota.0)));
+            let _within_quota = engine.admit_more(&volume.record.team, more).await?;
             volume.record.quota = quota;
             engine
                 .with_pool(move |pool| if pool.holds(disk)? { pool.set_quota(disk, quota.0) } else { Ok(()) })

@@ -2,10 +2,12 @@
 
 mod command;
 mod file;
+mod network;
 mod operation;
 mod sandbox;
 mod snapshot;
 mod store;
+mod team;
 mod template;
 mod volume;
 
@@ -20,10 +22,12 @@ use utoipa::ToSchema;
 
 pub use self::command::*;
 pub use self::file::*;
+pub use self::network::*;
 pub use self::operation::*;
 pub use self::sandbox::*;
 pub use self::snapshot::*;
 pub use self::store::*;
+pub use self::team::*;
 pub use self::template::*;
 pub use self::volume::*;
 pub use crate::extract::IDEMPOTENCY_KEY;
@@ -69,7 +73,8 @@ pub struct Problem {
     pub title: String,
     /// What failed and what to do, for people.
     pub detail: String,
-    /// For programs: `invalid`, `unauthorized`, `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
+    /// For programs: `invalid`, `unauthorized`, `forbidden`, `rate_limited`,
+    /// `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
     /// `asleep`, `interrupted`, `cannot_dump`, `damaged`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`,
     /// `building`, `unavailable` or `internal`.
     pub code: String,
@@ -95,6 +100,8 @@ impl Problem {
             (Some(ErrorKind::UnknownUser), _) => "unknown_user",
             (Some(ErrorKind::DiskFull), _) => "disk_full",
             (Some(ErrorKind::Exhausted), _) => "limit_reached",
+            (Some(ErrorKind::RateLimited), _) => "rate_limited",
+            (Some(ErrorKind::Forbidden), _) => "forbidden",
             (_, 401 | 403) => "unauthorized",
             (_, 404) => "not_found",
             (_, 502) => "port_closed",
@@ -120,6 +127,8 @@ pub enum Interlude {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ServerStatus {
     pub version: String,
+    /// The key's.
+    pub team: String,
     pub node: String,
     pub started_at: Timestamp,
     /// Ports are reached as `<port>-<id>.<domain>`.
@@ -127,13 +136,13 @@ pub struct ServerStatus {
     pub cpus: u32,
     #[schema(value_type = u64)]
     pub memory_bytes: Size,
-    /// Where the disks are kept.
+    /// Where the disks are kept. Only an admin of the default team sees this, and the store's URL.
     pub pool: String,
     #[schema(value_type = u64)]
     pub pool_bytes: Size,
     #[schema(value_type = u64)]
     pub pool_free_bytes: Size,
-    /// How many sandboxes are in each state.
+    /// How many of the team's sandboxes are in each state.
     pub sandboxes: BTreeMap<String, i64>,
     /// How many booted sandboxes wait for a create.
     pub spares: usize,
@@ -149,6 +158,7 @@ impl ServerStatus {
     pub(crate) fn of(status: Status, domain: &str) -> Self {
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
+            team: status.team.to_string(),
             node: status.node.to_string(),
             started_at: status.started_at,
             domain: domain.into(),

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Download, Mount, NewMount, RecoveredSave, Seconds};
+use super::{Download, Mount, NetworkChange, NewMount, Quarantine, RecoveredSave, Seconds};
 
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -53,6 +53,10 @@ pub struct NewSandbox {
     pub worker: Option<Worker>,
     /// False cuts the sandbox off from the internet, DNS included.
     pub outbound: Option<bool>,
+    /// What it leaves out comes from the snapshot or the parent. Without either, all that is public is allowed.
+    pub network: NetworkChange,
+    /// The ports whose servers speak TLS.
+    pub https_ports: BTreeSet<u16>,
     /// The ports that answer without a credential.
     pub public_ports: BTreeSet<u16>,
     pub metadata: BTreeMap<String, String>,
@@ -65,7 +69,7 @@ pub struct NewSandbox {
 #[serde(deny_unknown_fields)]
 pub struct Worker {
     pub parent: String,
-    /// Gives it the parent's variables. Without this it gets no memory either, since that may hold them.
+    /// Gives it the parent's variables, secrets and header rules. Without this it gets no memory either, since that may hold them.
     #[serde(default)]
     pub inherit_secrets: bool,
 }
@@ -139,13 +143,15 @@ pub struct Sandbox {
     /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
     /// `idle`, `frozen_long`, `memory_pressure`, `restore_failed`, `lifetime_ended`, `max_age`, `parent_ended`,
     /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died`, `host_lost`, `superseded`, `asleep_long`,
-    /// `cannot_hibernate`, or `reverted`.
+    /// `cannot_hibernate`, `host_full`, `quarantine`, `policy` or `reverted`.
     #[schema(value_type = String)]
     pub reason: Reason,
     pub template: String,
     pub docker: bool,
     pub mounts: Vec<Mount>,
     pub team: String,
+    /// The name of the key that made it.
+    pub owner: String,
     pub node: String,
     pub generation: u32,
     pub cpus: u32,
@@ -176,7 +182,9 @@ pub struct Sandbox {
     pub expires_at: Option<Timestamp>,
     /// Until when a removed sandbox can be brought back.
     pub purge_at: Option<Timestamp>,
+    /// False if its policy allows nothing at all.
     pub outbound: bool,
+    pub quarantine: Option<Quarantine>,
     /// Null if all ports are public.
     pub public_ports: Option<BTreeSet<u16>>,
     pub metadata: BTreeMap<String, String>,
@@ -227,6 +235,7 @@ impl Sandbox {
             docker: record.docker,
             mounts: record.mounts.iter().cloned().map(Into::into).collect(),
             team: record.team.to_string(),
+            owner: record.owner.clone(),
             node: record.node.to_string(),
             generation: record.generation,
             cpus: record.resources.cpus,
@@ -249,8 +258,9 @@ impl Sandbox {
             parent: record.parent.as_ref().map(ToString::to_string),
             expires_at: record.expires_at,
             purge_at: if let State::Removed { purge_at } = record.state { Some(purge_at) } else { None },
-            outbound: record.network.outbound,
-            public_ports: match &record.network.public_ports {
+            outbound: !record.egress.policy.is_closed(),
+            quarantine: record.quarantine.clone().map(Into::into),
+            public_ports: match &record.ingress.public_ports {
                 PublicPorts::All => None,
                 PublicPorts::Only(ports) => Some(ports.clone()),
             },
@@ -334,13 +344,31 @@ pub struct Port {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewLink {
+    pub expires_after_seconds: Seconds,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Link {
+    /// A browser that opens it gets a cookie for the port.
+    pub url: String,
+    /// For the header `Hibernal-Port-Token`, or the parameter `hibernal_token`.
+    pub token: String,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Event {
     /// Rises with each event. It skips numbers at a recovery.
     pub sequence: u32,
     pub at: Timestamp,
     /// `created`, `frozen`, `thawed`, `hibernated`, `restored`, `dump_failed`, `stopped`, `booted`, `archived`,
     /// `downloaded`, `recovered`, `superseded`, `saves_behind`, `saves_caught_up`, `out_of_memory`, `resized`,
-    /// `mount_failed`, `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted` or `purged`.
+    /// `mount_failed`, `snapshotted`, `rolled_back`, `reset`, `removed`, `undeleted`, `purged`, `egress_changed`,
+    /// `egress_denied`, `port_published`, `port_unpublished`, `link_created`, `tokens_rotated`, `quarantined` or
+    /// `released`. A team's are `team_created`, `team_changed`, `team_removed`, `key_created`, `key_revoked`,
+    /// `secret_set`, `secret_removed`, `bulk_paused`, `bulk_removed`, `store_repaired` and `store_recovered`.
     #[schema(value_type = String)]
     pub kind: EventKind,
     #[schema(value_type = String)]

@@ -1,0 +1,104 @@
+//! Who a request is from. A handler names the right that it needs, and without a name needs a member's.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::extract::{FromRequestParts, RawPathParams};
+use axum::http::request::Parts;
+use axum::http::{Extensions, HeaderMap};
+use hibernal_engine::{Caller, Lapse, Right, Sandbox};
+
+use crate::App;
+use crate::extract::{credential, header};
+use crate::refusal::{Refusal, Result};
+
+pub(crate) const API_KEY_HEADER: &str = "x-api-key";
+
+/// A constant parameter cannot be an enum, so these stand for [`Right`]s.
+pub(crate) const LOOK: usize = 0;
+pub(crate) const USE: usize = 1;
+pub(crate) const MANAGE: usize = 2;
+pub(crate) const ADMINISTER: usize = 3;
+pub(crate) const OPERATE: usize = 4;
+const RIGHTS: [Right; 5] = [Right::Look, Right::Use, Right::Manage, Right::Administer, Right::Operate];
+
+/// Every request has one. It is filled in when the request is let in, with when its streams have to end.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Pass {
+    lapse: Arc<OnceLock<Lapse>>,
+    /// Set once any request of the connection has been let in.
+    vouched: Arc<OnceLock<()>>,
+}
+
+impl Pass {
+    pub(crate) fn grant(extensions: &Extensions, lapse: Lapse) {
+        extensions.get::<Self>().inspect(|pass| _ = (pass.lapse.set(lapse), pass.vouched.set(())));
+    }
+
+    /// For a further request of the same connection.
+    pub(crate) fn another(&self) -> Self {
+        Self { lapse: Arc::default(), vouched: self.vouched.clone() }
+    }
+
+    pub(crate) fn is_vouched_for(&self) -> bool {
+        self.vouched.get().is_some()
+    }
+
+    pub(crate) fn lapse(&self) -> Option<Lapse> {
+        self.lapse.get().cloned()
+    }
+}
+
+/// Every API takes a key in either header.
+pub(crate) fn key_holder(headers: &HeaderMap, app: &App) -> Result<Caller> {
+    let key = header(headers, API_KEY_HEADER).or_else(|| credential(headers, "Bearer"));
+    let missing =
+        || Refusal::unauthorized("the API key is missing; \"hibernal env\" on the server prints it");
+    let holder = app.engine.authenticate(key.ok_or_else(missing)?);
+    holder.ok_or_else(|| Refusal::unauthorized("the API key is not valid"))
+}
+
+/// Counts the request against the team's rate.
+pub(crate) fn let_in(parts: &Parts, app: &App, caller: &Caller, lapse: Lapse) -> Result<()> {
+    Pass::grant(&parts.extensions, lapse);
+    Ok(app.engine.throttle(caller)?)
+}
+
+/// The holder of any valid key, even one for a single sandbox.
+pub(crate) struct AnyKey(pub(crate) Caller);
+
+impl FromRequestParts<App> for AnyKey {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let caller = key_holder(&parts.headers, app)?;
+        let_in(parts, app, &caller, caller.lapse()).map(|()| Self(caller))
+    }
+}
+
+/// The holder of a key that has the right throughout its team.
+pub(crate) struct Key<const RIGHT: usize = MANAGE>(pub(crate) Caller);
+
+impl<const RIGHT: usize> FromRequestParts<App> for Key<RIGHT> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let AnyKey(caller) = AnyKey::from_request_parts(parts, app).await?;
+        Ok(caller.require(RIGHTS[RIGHT]).map(|()| Self(caller))?)
+    }
+}
+
+/// The sandbox that the path's `{id}` names, on which the key has the right. It may be removed or purged.
+pub(crate) struct Named<const RIGHT: usize = MANAGE>(pub(crate) Sandbox);
+
+impl<const RIGHT: usize> FromRequestParts<App> for Named<RIGHT> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
+        let AnyKey(caller) = AnyKey::from_request_parts(parts, app).await?;
+        let parameters = RawPathParams::from_request_parts(parts, app).await;
+        let parameters = parameters.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        let reference = parameters.iter().find(|(name, _)| *name == "id").map_or("", |(_, value)| value);
+        let sandbox = app.engine.sandbox(&caller, reference).await?;
+        Ok(sandbox.require(RIGHTS[RIGHT]).map(|()| Self(sandbox))?)
+    }
+}

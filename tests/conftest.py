@@ -94,6 +94,17 @@ def builder(server: Server) -> Iterator[Server]:
 
 
 @pytest.fixture
+def team(server: Server) -> Iterator[Server]:
+    """The same server, with the admin key of a new team that has the base template."""
+    name = f"team-{os.urandom(4).hex()}"
+    team = server.with_key(server.call("POST", "teams", json={"name": name, "templates": ["base"]})["key"])
+    yield team
+    team.purge_all()
+    server.cli("team", "rm", name)
+    assert team.http.get("/api/status").status_code == 401
+
+
+@pytest.fixture
 def registry(scratch: Path) -> Iterator[Registry]:
     registry = Registry(scratch / "registry")
     yield registry

@@ -2,6 +2,7 @@
 
 import base64
 import builtins
+import copy
 import json
 import os
 import signal
@@ -53,8 +54,16 @@ class Server:
             self.port: int = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        self.key = KEY
         self.variables: dict[str, str] = {}
         self.process: subprocess.Popen[bytes]
+
+    def with_key(self, key: str) -> "Server":
+        """Another client of the same server."""
+        other = copy.copy(self)
+        other.key = key
+        other.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
+        return other
 
     def launch(self, *flags: str, crash_at: str = "") -> None:
         """Returns as soon as the server answers, or has crashed as it was asked to."""
@@ -134,7 +143,7 @@ class Server:
     def cli(
         self, *arguments: str, check: bool = True, input: bytes = b""
     ) -> subprocess.CompletedProcess[bytes]:
-        env = os.environ | {"HIBERNAL_URL": self.url, "HIBERNAL_API_KEY": KEY, "E2B_API_KEY": KEY}
+        env = os.environ | {"HIBERNAL_URL": self.url, "HIBERNAL_API_KEY": self.key, "E2B_API_KEY": KEY}
         done = subprocess.run([BINARY, *arguments], env=env, input=input, capture_output=True)
         if check and done.returncode != 0:
             raise RuntimeError(f"hibernal {arguments} failed: {done.stderr.decode()}")

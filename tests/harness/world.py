@@ -1,6 +1,7 @@
 """A stand-in for the internet: a second network namespace, and a resolver on the host's loopback."""
 
 import ctypes
+import os
 import socket
 import socketserver
 import subprocess
@@ -13,12 +14,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import ROOT, sh, until
+from .web import Authority, Site
 
 HOST = "203.0.113.1"
 PUBLIC = "203.0.113.10"
 # The same test host has these addresses too.
+SECOND = "203.0.113.11"
 PRIVATE = ["10.9.8.7", "172.16.9.8", "192.168.9.8", "100.64.9.8", "169.254.9.8"]
 NAME = "files.example.test"
+# This one is a CNAME for that.
+ALIAS = "alias.example.test"
+OTHER = "other.example.test"
+INNER = "inner.example.test"
+ADDRESSES = {NAME: PUBLIC, ALIAS: PUBLIC, OTHER: PUBLIC, INNER: PRIVATE[0]}
+# Every name below it is the host's loopback.
+DOMAIN = "sandboxes.test"
 # With these a server builds its built-in templates from what the test host has.
 MIRROR = (
     f"--build-variables=APT_SOURCE=deb [trusted=yes] http://{NAME}/mirror/debian ./,"
@@ -56,6 +66,8 @@ class World:
             ip address add {HOST}/24 dev world
             ip link set world up
             {there} address add {PUBLIC}/24 dev host
+            {there} address add {SECOND}/24 dev host
+            {there} link set lo up
             {there} link set host up
             {there} route add default via {HOST}
             for address in {" ".join(PRIVATE)}; do
@@ -65,6 +77,11 @@ class World:
             mount --bind {scratch}/resolv.conf /etc/resolv.conf
         """)
         self.serve(self.inside(lambda: Web(("", 80), partial(Files, directory=str(self.files)))))
+        self.authority = Authority(scratch / "authority")
+        os.environ["SSL_CERT_FILE"] = str(self.authority.certificate)
+        self.certificate = self.authority.issue("world", "*.example.test")
+        self.site = self.inside(lambda: Site(self.files))
+        self.serve(self.site.secured(self.certificate))
         self.serve(socketserver.UDPServer((RESOLVER, 53), self._answer_datagram))
         self.serve(Web((RESOLVER, 53), self._answer_stream))
 
@@ -93,11 +110,16 @@ class World:
         while length := query[at]:
             labels.append(query[at + 1 : at + 1 + length].decode())
             at += 1 + length
-        self.queries.append(".".join(labels))
-        known, wants_ipv4 = self.queries[-1] == NAME, query[at + 1 : at + 3] == b"\0\1"
-        record = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(PUBLIC) if known and wants_ipv4 else b""
-        header = query[:2] + bytes([0x81, 0x80 if known else 0x83, 0, 1, 0, bool(record), 0, 0, 0, 0])
-        return header + query[12 : at + 5] + record
+        self.queries.append(name := ".".join(labels))
+        address = "127.0.0.1" if name.endswith(f".{DOMAIN}") else ADDRESSES.get(name)
+        owner, records = b"\xc0\x0c", []
+        if name == ALIAS:
+            target = b"".join(bytes([len(label)]) + label.encode() for label in [*NAME.split("."), ""])
+            owner, records = target, [owner + b"\0\5\0\1\0\0\0\0\0" + bytes([len(target)]) + target]
+        if address and query[at + 1 : at + 3] == b"\0\1":
+            records.append(owner + b"\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(address))
+        header = query[:2] + bytes([0x81, 0x80 if address else 0x83, 0, 1, 0, len(records), 0, 0, 0, 0])
+        return header + query[12 : at + 5] + b"".join(records)
 
     def _answer_datagram(self, request: Any, client: Any, _: Any) -> Any:
         query, listener = request

@@ -5,13 +5,14 @@ import platform
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from harness import BASE, require_isolation, sh
 from harness.server import Server
+from harness.world import World
 
-from . import copies, density, lag, lifecycle, operations, saves, sleepers, templates, waking
+from . import copies, density, lag, lifecycle, network, operations, saves, sleepers, templates, waking
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -67,6 +68,9 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "interpreter": lambda scratch, stack: templates.measure_interpreter(scratch, alone(scratch, stack)),
     "waking": lambda *place: waking.measure(Native(alone(*place))),
     "sleepers": lambda *place: sleepers.measure(alone(*place)),
+    "network": lambda scratch, stack: network.measure(
+        stack.enter_context(closing(World(scratch))), alone(scratch, stack), stack
+    ),
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),
     "operations": lambda scratch, _: operations.measure(scratch),

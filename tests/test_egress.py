@@ -105,7 +105,7 @@ def test_change_cuts_a_connection_that_is_open(server: Server, world: World, rul
             far.sendall(b"the server speaks first\n")
             assert far.recv(99) == b"the server speaks first\n"
             change(box, deny=["*"])
-            box.call("POST", f"commands/{command}/stdin", content=b"\n")
+            box.call("POST", f"commands/{command}/input", content=b"\n")
             assert box.output(command).code != 0
             far.setblocking(False)
             arrived = b""

@@ -30,7 +30,9 @@ def link_to(box: Box, port: int = 8000, seconds: float = 600) -> dict[str, Any]:
     return dict(box.call("POST", f"ports/{port}/links", json={"expires_after_seconds": seconds}))
 
 
-def test_sdk_needs_only_the_domain_over_tls(secure: Server, monkeypatch: pytest.MonkeyPatch, world: World) -> None:
+def test_sdk_needs_only_the_domain_over_tls(
+    secure: Server, monkeypatch: pytest.MonkeyPatch, world: World
+) -> None:
     for name in ["E2B_API_URL", "E2B_SANDBOX_URL"]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("E2B_DOMAIN", DOMAIN)
@@ -42,11 +44,16 @@ def test_sdk_needs_only_the_domain_over_tls(secure: Server, monkeypatch: pytest.
     assert len(httpx.get(sandbox.download_url("large")).content) == 5 * MIB
 
     serve_echo(box)
-    url, token = f"https://{sandbox.get_host(8000)}/a?b", {"e2b-traffic-access-token": sandbox.traffic_access_token or ""}
+    url, token = (
+        f"https://{sandbox.get_host(8000)}/a?b",
+        {"e2b-traffic-access-token": sandbox.traffic_access_token or ""},
+    )
     for version in ["HTTP/1.1", "HTTP/2"]:
         with httpx.Client(http2=version == "HTTP/2") as client:
             assert client.get(url).status_code == 403
-            answer = client.post(url, headers=[*token.items(), ("Cookie", "a=1"), ("Cookie", "b=2")], content=bytes(MIB))
+            answer = client.post(
+                url, headers=[*token.items(), ("Cookie", "a=1"), ("Cookie", "b=2")], content=bytes(MIB)
+            )
         seen = answer.json()
         assert (answer.http_version, seen["path"], seen["size"]) == (version, "/a?b", MIB)
         wanted = {"host": "app:8000", "cookie": "a=1; b=2", "x-forwarded-proto": "https"}
@@ -77,7 +84,10 @@ def test_certificate_is_renewed_live_and_strangers_cannot_hold_connections(
     world.authority.issue("ingress", f"*.{DOMAIN}")
     chain.write_bytes(b"\xef\xbb\xbf" + chain.read_bytes().replace(b"\n", b"\r\n"))
     assert serial() != first
-    for files, problem in [((chain, world.certificate[1]), b"does not go with"), ((key, key), b"no certificate")]:
+    for files, problem in [
+        ((chain, world.certificate[1]), b"does not go with"),
+        ((key, key), b"no certificate"),
+    ]:
         flags = [f"--tls-cert={files[0]}", f"--tls-key={files[1]}", f"--data-dir={scratch}/unused"]
         assert problem in secure.cli("serve", *flags, check=False).stderr
 
@@ -85,8 +95,14 @@ def test_certificate_is_renewed_live_and_strangers_cannot_hold_connections(
     known = socket.create_connection(plain)
     ask = f"GET /api/status HTTP/1.1\r\nHost: a\r\nX-Api-Key: {KEY}\r\n\r\n".encode()
     known.sendall(ask)
-    strangers = [socket.create_connection(("127.0.0.1", 443)), handshake(), *(socket.create_connection(plain) for _ in "ab")]
-    for stranger, sent in zip(strangers, [b"\x16", head, head + b"\r\n" + head, head + b"X: " + bytes(MIB)], strict=True):
+    strangers = [
+        socket.create_connection(("127.0.0.1", 443)),
+        handshake(),
+        *(socket.create_connection(plain) for _ in "ab"),
+    ]
+    for stranger, sent in zip(
+        strangers, [b"\x16", head, head + b"\r\n" + head, head + b"X: " + bytes(MIB)], strict=True
+    ):
         with suppress(ConnectionError):
             stranger.sendall(sent)
     for stranger in strangers:

@@ -67,11 +67,17 @@ def test_curl_git_pip_and_node_work_unmodified(server: Server, world: World, sit
     sh(f"""cd {private}; git init -q work; cd work; git -c user.name=a -c user.email=a@b commit -qm first --allow-empty
         git clone -q --bare . ../repo.git; git -C ../repo.git update-server-info""")
     box, place = holder(server), f"https://me:$TOKEN@{NAME}/private"
-    node = f"""fetch("https://{NAME}/hello?key=" + process.env.TOKEN).then(it => it.text()).then(console.log)"""
+    node = (
+        f"""fetch("https://{NAME}/hello?key=" + process.env.TOKEN).then(it => it.text()).then(console.log)"""
+    )
     for script, field, expected in [
         (f"curl -fsS {place}/repo.git/HEAD", "login", f"me:{VALUE}"),
         (f"git clone -q {place}/repo.git && git -C repo log | grep first", "login", f"me:{VALUE}"),
-        (f"pip download --isolated --disable-pip-version-check -i {place}/simple tiny", "login", f"me:{VALUE}"),
+        (
+            f"pip download --isolated --disable-pip-version-check -i {place}/simple tiny",
+            "login",
+            f"me:{VALUE}",
+        ),
         (f"node -e '{node}' | grep hello", "path", f"/hello?key={VALUE}"),
     ]:
         site.requests.clear()
@@ -91,12 +97,16 @@ kept.append(connection.getresponse().read())
 print(kept, dict(os.environ), file=open("kept", "w"), flush=True)
 time.sleep(600)"""
     box.spawn('exec python -c "$CODE"', env={"CODE": client})
-    box.out(f"until test -s kept; do sleep 0.02; done; curl -s --trace-ascii trace -u me:$TOKEN https://{NAME}/hello")
+    box.out(
+        f"until test -s kept; do sleep 0.02; done; curl -s --trace-ascii trace -u me:$TOKEN https://{NAME}/hello"
+    )
     assert (site.requests[0]["x-key"], site.requests[1]["login"]) == (VALUE, f"me:{VALUE}")
     held = box.out("echo $TOKEN")
     box.snapshot()
     box.pause("hibernated")
-    export = server.http.get(f"/api/sandboxes/{box.id}/export", params={"path": ["/home", "/etc", "/workspace"]})
+    export = server.http.get(
+        f"/api/sandboxes/{box.id}/export", params={"path": ["/home", "/etc", "/workspace"]}
+    )
 
     def found_in(text: str, *places: object) -> bool:
         command = ["grep", "-rqaF", "--exclude-dir=root", "--exclude-dir=work", "-e", text, *map(str, places)]
@@ -111,7 +121,9 @@ time.sleep(600)"""
     assert held.encode() in export.content and not any(form.encode() in export.content for form in forms)
     assert not found_in(VALUE, server.log, *server.directory.glob("catalog.db*"))
     views = [f"sandboxes/{box.id}/{it}" for it in ["network", "events", "commands"]]
-    assert VALUE not in json.dumps([server.call("GET", it) for it in [*views, "secrets", "teams/default/events"]])
+    assert VALUE not in json.dumps(
+        [server.call("GET", it) for it in [*views, "secrets", "teams/default/events"]]
+    )
 
 
 def test_rotation_reaches_sleepers_and_copies_and_removal_ends_it(server: Server, site: Site) -> None:
@@ -190,7 +202,9 @@ def test_encrypted_store_shows_nothing_and_needs_the_master_key(hosts: Hosts) ->
     box.pause("archived")
     first.settle()
     stored = b"".join(hosts.bucket.read(key) for key in hosts.bucket.objects())
-    assert not any(part in stored for part in [noise[:32], b"a-telling-label", b"its-name", b"\x28\xb5\x2f\xfd\x60"])
+    assert not any(
+        part in stored for part in [noise[:32], b"a-telling-label", b"its-name", b"\x28\xb5\x2f\xfd\x60"]
+    )
     key = hosts.scratch / "master.key"
     key.write_text((first.directory / "master.key").read_text())
     first.destroy()

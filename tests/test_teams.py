@@ -28,14 +28,18 @@ def token_of(server: Server, box: Box) -> str:
 
 
 def opens(box: Box, token: str) -> bool:
-    return httpx.get(f"{box.server.url}/envs", headers={"E2B-Sandbox-Id": box.id, "X-Access-Token": token}).is_success
+    return httpx.get(
+        f"{box.server.url}/envs", headers={"E2B-Sandbox-Id": box.id, "X-Access-Token": token}
+    ).is_success
 
 
 def test_teams_have_names_of_their_own_and_acts_are_logged(server: Server, team: Server) -> None:
     member = server.with_key(team.cli("key", "create", "ada").stdout.decode().strip())
     ours, theirs = server.create(name="same"), member.create(name="same")
     assert (ours.info()["owner"], theirs.info()["owner"]) == ("admin", "ada")
-    assert [it["id"] for it in team.list()] == [theirs.id] and team.call("GET", "sandboxes/same")["id"] == theirs.id
+    assert [it["id"] for it in team.list()] == [theirs.id] and team.call("GET", "sandboxes/same")[
+        "id"
+    ] == theirs.id
     assert team.call("GET", "status")["pool"] == "" and len(team.call("GET", "teams")) == 1
     name = theirs.info()["team"]
     with pytest.raises(Refused, match="has sandboxes"):
@@ -51,7 +55,9 @@ def test_teams_have_names_of_their_own_and_acts_are_logged(server: Server, team:
     team.cli("team", "set", "--default-idle", "1h")
     server.cli("key", "revoke", "--team", name, "ada")
     acts = [(event["kind"], event["by"]) for event in team.call("GET", f"teams/{name}/events")]
-    assert acts == [(kind, "key admin") for kind in ["team_created", "key_created", "team_changed", "key_revoked"]]
+    assert acts == [
+        (kind, "key admin") for kind in ["team_created", "key_created", "team_changed", "key_revoked"]
+    ]
     assert b"idle 1h" in team.cli("team", "info").stdout and b"revoked at" in team.cli("key", "ls").stdout
     stored = b"".join(file.read_bytes() for file in server.directory.glob("catalog.db*"))
     assert not any(key.encode() in stored for key in [KEY, team.key, member.key])
@@ -64,7 +70,9 @@ def test_revocation_ends_tokens_urls_streams_and_the_keys_that_the_key_made(serv
     box.write("file", b"text")
     url = Sandbox.connect(box.id, api_key=member.key).download_url("file")
     signed = f"{server.url}/files?{url.split('?')[1]}"
-    assert opens(box, token) and httpx.get(signed).text == "text" and Box(scoped, box.id).out("echo in") == "in"
+    assert (
+        opens(box, token) and httpx.get(signed).text == "text" and Box(scoped, box.id).out("echo in") == "in"
+    )
     with Box(member, box.id).stream("POST", "commands", json={"argv": ["sleep", "600"]}) as lines:
         assert next(lines)["type"] == "started"
         server.cli("key", "revoke", "leaver")
@@ -95,7 +103,9 @@ def test_what_an_expiring_key_has_obtained_dies_with_it(server: Server, box: Box
 
 def test_revocation_rotation_and_quarantine_survive_recovery(hosts: Hosts) -> None:
     first = hosts.first()
-    admin = first.with_key(first.cli("team", "create", "blue", "-t", "base", "--running=7").stdout.decode().strip())
+    admin = first.with_key(
+        first.cli("team", "create", "blue", "-t", "base", "--running=7").stdout.decode().strip()
+    )
     kept, leaver = key_of(admin), key_of(admin, name="leaver")
     box, suspect = admin.create(), admin.create()
     old = token_of(kept, box)
@@ -141,7 +151,11 @@ def test_quotas_hold_under_a_rush_and_on_every_road(server: Server, team: Server
     refuses(lambda: three.call("POST", "undelete"), "2 sandboxes")
 
     two.pause()
-    for quota, words in [({"running": 1}, "running"), ({"cpus": 1}, "CPUs"), ({"memory_bytes": 99 * MIB}, "memory")]:
+    for quota, words in [
+        ({"running": 1}, "running"),
+        ({"cpus": 1}, "CPUs"),
+        ({"memory_bytes": 99 * MIB}, "memory"),
+    ]:
         limit(**quota)
         refuses(lambda: two.run("true"), words)
         refuses(lambda: team.create(**SMALL), words)
@@ -200,7 +214,9 @@ def test_bulk_acts_by_label_and_age_on_one_team_and_has_a_dry_run(server: Server
     assert b"2 sandboxes, with job=a, older than 1ms" in team.cli("team", "events").stdout
 
 
-def test_full_host_puts_idle_sandboxes_to_sleep_before_it_refuses(another_server: Callable[..., Server]) -> None:
+def test_full_host_puts_idle_sandboxes_to_sleep_before_it_refuses(
+    another_server: Callable[..., Server],
+) -> None:
     server = another_server("--max-running=2", "--spares=0")
     busy, idle = server.create(), server.create()
     busy.spawn("sleep 600")

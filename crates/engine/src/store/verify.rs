@@ -6,7 +6,8 @@ use std::sync::Arc;
 use hibernal_store::{Address, Checker, SaveId, Subject, SubjectKind, unless};
 
 use super::Care;
-use crate::{Engine, ErrorKind, Progress, Result};
+use crate::model::EventKind;
+use crate::{Caller, Engine, ErrorKind, Progress, Result};
 
 #[derive(Debug, Default)]
 pub struct Verified {
@@ -31,7 +32,7 @@ impl Engine {
     /// damaged saves of whatever then has an intact newest one.
     pub async fn verify(
         self: &Arc<Self>,
-        caller: crate::Caller,
+        caller: Caller,
         repair: bool,
         progress: Arc<Progress>,
     ) -> Result<Verified> {
@@ -41,9 +42,6 @@ impl Engine {
                 (engine.saver.store()?, Verified::default(), HashMap::new());
             if repair {
                 engine.saver.generation().await?;
-                engine
-                    .log_act(&caller, crate::model::EventKind::StoreRepaired, "verify --repair".into())
-                    .await?;
             }
             let mut logs = unless(&engine.stopping, store.logs()).await?;
             for (subject, history) in unless(&engine.stopping, store.histories()).await? {
@@ -76,6 +74,10 @@ impl Engine {
                     found.is_repaired = repair && engine.repair(checker, &subject, &mut found).await?;
                     report.damaged.push(found);
                 }
+            }
+            // Last, since it starts a save of the team, which could reuse a damaged pack.
+            if repair {
+                engine.log_act(&caller, EventKind::StoreRepaired, "verify --repair".into()).await?;
             }
             Ok(report)
         })

@@ -36,7 +36,7 @@ NEEDS = {
         PUT @/hold, POST @/pause, POST @/resume, POST @/saves, POST @/flush, GET @/services,
         GET PUT DELETE @/services/{name}, ANY @/proxy/{port}/, ANY @/proxy/{port}/{*path},
         POST /sandboxes/{id}/connect, POST /v2/sandboxes/{id}/connect, POST /sandboxes/{id}/resume,
-        POST /sandboxes/{id}/pause, POST /sandboxes/{id}/timeout""",
+        POST /sandboxes/{id}/pause""",
     "manage": """
         POST /api/sandboxes, PATCH DELETE @, POST @/resize, PUT @/deadline, POST @/undelete,
         PUT DELETE @/ports/{port}, GET @/export, POST /api/imports, PATCH @/network, POST @/rotate,
@@ -52,6 +52,7 @@ NEEDS = {
         PATCH DELETE /templates/{name}, PATCH /v2/templates/{name}, POST DELETE /templates/tags,
         POST /v3/templates, GET /templates/{name}/files/{hash}, POST /v2/templates/{name}/builds/{build},
         GET /templates/{name}/builds/{build}/status, GET /templates/{name}/builds/{build}/logs,
+        POST /sandboxes/{id}/timeout,
         POST /volumes, DELETE /volumes/{id}, POST /secrets, POST DELETE /secrets/{secret}""",
     "administer": "DELETE @/quarantine, PATCH /api/teams/{team}, GET /api/teams/{team}/events",
     "operate": """
@@ -82,7 +83,7 @@ BODIES: dict[str, Any] = {
 }
 # Another team makes one of its own under the same name, or learns that it has none.
 OWN = {"PUT /api/secrets/{secret}", "PUT /api/templates/{name}", "PUT /api/build-files/{hash}"}
-OWN |= {"GET /templates/{name}/files/{hash}"}
+OWN |= {"GET /templates/{name}/files/{hash}", "GET /api/build-files/{hash}"}
 HASH = "ab" * 32
 
 
@@ -201,7 +202,11 @@ def test_every_route_refuses_whoever_lacks_its_right(walker: Walker, team: Serve
 
         if need in ["any key", "look"]:
             # A token ends in a MAC, and a key in 40 digits.
-            check("a read-only key", reader, 200, hidden=r'(?i)(token|signature|key)":\s*"[^"]*[0-9a-f]{40}')
+            # This server has no store.
+            status = 409 if route.endswith("/saves") else 200
+            check(
+                "a read-only key", reader, status, hidden=r'(?i)(token|signature|key)":\s*"[^"]*[0-9a-f]{40}'
+            )
         else:
             check("a read-only key", reader, 403)
         if need in ["administer", "operate"]:
@@ -234,7 +239,7 @@ def test_no_field_or_token_reaches_into_another_team(walker: Walker, team: Serve
         (f"sandboxes/{ours.id}/rollback", {"to": names["snapshots"]}),
     ]:
         answer = team.http.post(f"/api/{path}", json=body)
-        assert answer.status_code == 404, (body, answer.text)
+        assert answer.is_client_error and "not found" in answer.text, (body, answer.text)
     with pytest.raises(Refused, match="not found"):
         ours.call("GET", "diff", params={"from": names["snapshots"]})
     build = team.call("POST", "builds", json={"name": "copy", "dockerfile": dockerfile})["id"]

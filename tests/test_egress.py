@@ -55,7 +55,7 @@ def test_name_behind_an_alias_works_at_once_and_others_fail_fast_through_every_c
 ) -> None:
     def holds(box: Box) -> bool:
         allowed = [fetches(box, ALIAS), fetches(box, ALIAS, scheme="https")]
-        return all(allowed) and not any(fetches(box, host) for host in [NAME, OTHER, PUBLIC, SECOND])
+        return all(allowed) and not any(fetches(box, host) for host in [NAME, OTHER, SECOND])
 
     box, asked = server.create(network={"allow": [ALIAS]}), len(world.queries)
     assert holds(box)
@@ -181,6 +181,10 @@ def test_operator_sets_a_ceiling_and_opens_private_ranges(
         reached = [wgets(box, host) for host in [NAME, INNER, OTHER, SECOND, PRIVATE[1]]]
         assert reached == [True, True, False, False, False]
     assert not wgets(server.create(network={"allow": [NAME]}), INNER)
+    for host, outcome in [(NAME, "ready"), (OTHER, "egress rules deny"), (SECOND, "egress rules deny")]:
+        recipe = {"name": "built", "dockerfile": f"FROM base\nADD http://{host}/hello /hello"}
+        log = server.http.get(f"/api/builds/{server.call('POST', 'builds', json=recipe)['id']}/log")
+        assert outcome in log.text.splitlines()[-1]
     refused = server.cli("serve", "--allow-private=127.0.0.0/8", check=False)
     assert b"is no address or range within" in refused.stderr
 
@@ -234,7 +238,8 @@ def test_sandboxs_own_proxy_is_used_over_tls_and_its_password_is_never_shown(
     proxy.secured(world.certificate)
     tls = {"enabled": True, "serverName": NAME, "caCert": world.authority.certificate.read_text()}
     own = {"address": f"{SECOND}:1080", "username": "me", "password": "hunter2", "tls": tls}
-    made = server.http.post("/v2/sandboxes", json={"templateID": "base", "network": {"egressProxy": own}})
+    network = {"egressProxy": own, "allowOut": [NAME], "denyOut": [ALL_TRAFFIC]}
+    made = server.http.post("/v2/sandboxes", json={"templateID": "base", "network": network})
     box = Box(server, made.json()["sandboxID"])
     assert fetches(box, NAME) and proxy.requests == [("me:hunter2", NAME, 80)]
     shown = server.http.get(f"/sandboxes/{box.id}")

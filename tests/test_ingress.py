@@ -58,7 +58,7 @@ def test_sdk_needs_only_the_domain_over_tls(
         assert (answer.http_version, seen["path"], seen["size"]) == (version, "/a?b", MIB)
         wanted = {"host": "app:8000", "cookie": "a=1; b=2", "x-forwarded-proto": "https"}
         assert wanted.items() <= seen["headers"].items() and "Content-Security-Policy" not in answer.headers
-    with connect(url.replace("https", "wss"), additional_headers=token) as ws:
+    with connect(url.replace("https", "wss"), additional_headers=token, subprotocols=["chat"]) as ws:
         assert ws.recv() == "/a?b"
 
     box.write("own.pem", b"".join(file.read_bytes() for file in world.certificate))
@@ -124,6 +124,12 @@ def test_link_opens_one_port_until_it_expires_or_tokens_are_rotated(server: Serv
     assert seen["path"] == "/a?x=1&y" and visit(box, 8001, f"/?{query}").status_code == 403
     assert visit(box, path=f"/?{query.replace('=', '=1')}").status_code == 403
 
+    by_path = f"{server.url}/api/sandboxes/{box.id}/proxy/8000/?{query}"
+    assert [httpx.get(by_path, headers={"Accept": it}).status_code for it in ["*/*", "text/html"]] == [
+        ECHOED,
+        401,
+    ]
+
     # A browser gets a cookie, which the sandbox never sees and which another's page cannot use.
     moved = visit(box, path=f"//else.test/a?{query}", Accept="text/html")
     assert (moved.status_code, moved.headers["Location"]) == (303, "/else.test/a")
@@ -135,7 +141,9 @@ def test_link_opens_one_port_until_it_expires_or_tokens_are_rotated(server: Serv
     for end, seconds in [(lambda: None, 1), (lambda: box.call("POST", "rotate"), 600)]:
         header = {"Hibernal-Port-Token": link_to(box, seconds=seconds)["token"]}
         stream = socket.create_connection(("127.0.0.1", server.port))
-        with connect(f"ws://8000-{box.id}.localhost/", sock=stream, additional_headers=header) as ws:
+        with connect(
+            f"ws://8000-{box.id}.localhost/", sock=stream, additional_headers=header, subprotocols=["chat"]
+        ) as ws:
             ws.recv()
             end()
             with pytest.raises(ConnectionClosed):
@@ -160,7 +168,8 @@ def test_no_key_is_forwarded_and_no_content_gets_the_servers_origin(server: Serv
 import socket
 for client in iter(socket.create_server(('', 8001)).accept, None):
     client[0].recv(9999)
-    client[0].sendall(b'HTTP/1.1 200 OK\r\nClear-Site-Data: *\r\nService-Worker-Allowed: /\r\nContent-Length: 0\r\n\r\n')"
+    client[0].sendall(b'HTTP/1.1 200 OK\r\nClear-Site-Data: *\r\n')
+    client[0].sendall(b'Service-Worker-Allowed: /\r\nContent-Length: 0\r\n\r\n')"
     """)
     box.await_port(8001)
     routed = {"E2B-Sandbox-Id": box.id, "E2B-Sandbox-Port": "8001"}

@@ -11,6 +11,7 @@ import pytest
 from e2b import Sandbox, Secret
 
 from harness import sh
+from harness.forge import parse_record, record
 from harness.hosts import Hosts
 from harness.server import Box, Refused, Server
 from harness.web import Site
@@ -64,7 +65,8 @@ def test_curl_git_pip_and_node_work_unmodified(server: Server, world: World, sit
     with zipfile.ZipFile(private / "simple/tiny/tiny-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
         wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\n")
-    sh(f"""cd {private}; git init -q work; cd work; git -c user.name=a -c user.email=a@b commit -qm first --allow-empty
+    sh(f"""cd {private}; git init -q work; cd work
+        git -c user.name=a -c user.email=a@b commit -qm first --allow-empty
         git clone -q --bare . ../repo.git; git -C ../repo.git update-server-info""")
     box, place = holder(server), f"https://me:$TOKEN@{NAME}/private"
     node = (
@@ -133,7 +135,10 @@ def test_rotation_reaches_sleepers_and_copies_and_removal_ends_it(server: Server
     held = box.out("echo $TOKEN")
     box.pause("hibernated")
     server.cli("secret", "set", "token", input=b"second")
-    assert [sent(it, site) for it in [box, fork, heir]] == ["second"] * 3
+    assert [sent(it, site) for it in [box, fork, heir, heir.fork()[0]]] == ["second"] * 4
+    # A snapshot's secret does not free a worker from its parent's policy.
+    closed = server.create(network={"deny": ["*"]})
+    assert not server.create(template=box.snapshot(), worker={"parent": closed.id}).info()["outbound"]
     assert worker.out("echo $TOKEN") == ""
     worker.out(f"TOKEN={held}; {ASK} -k https://{NAME}/hello")
     assert site.requests[-1]["x-key"] == held
@@ -220,6 +225,12 @@ def test_encrypted_store_shows_nothing_and_needs_the_master_key(hosts: Hosts) ->
     box.save()
     assert box.read("more")[-32:] not in b"".join(hosts.bucket.read(key) for key in hosts.bucket.objects())
     second.cli("verify")
+
+    # Whoever can write to the bucket cannot turn it off, even for a server that lacks the flag.
+    marker = max(it for it in hosts.bucket.objects("_generations") if it[-1].isdigit())
+    hosts.bucket.write(marker, record(parse_record(hosts.bucket.read(marker)) | {"is_encrypted": False}))
+    second.restart()
+    assert "tampered with" in second.call("GET", "status")["store"]["problem"]
 
     plain = hosts.empty(store=f"{hosts.bucket.url}/plain")
     plain.settle()

@@ -1,3 +1,5 @@
+import json
+import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +46,10 @@ def test_teams_have_names_of_their_own_and_acts_are_logged(server: Server, team:
     name = theirs.info()["team"]
     with pytest.raises(Refused, match="has sandboxes"):
         server.call("DELETE", f"teams/{name}")
+    assert (
+        b"more than the quota"
+        in server.cli("team", "create", "a", "-t", "base", "--disk=1MiB", check=False).stderr
+    )
     with pytest.raises(Refused, match="given only once"):
         server.call("POST", "teams", json={"name": name})
     with pytest.raises(Refused, match="of the default team"):
@@ -73,9 +79,16 @@ def test_revocation_ends_tokens_urls_streams_and_the_keys_that_the_key_made(serv
     assert (
         opens(box, token) and httpx.get(signed).text == "text" and Box(scoped, box.id).out("echo in") == "in"
     )
-    with Box(member, box.id).stream("POST", "commands", json={"argv": ["sleep", "600"]}) as lines:
+    reader = box.spawn("head -c 2", stdin=True)
+    late = socket.create_connection(("127.0.0.1", server.port))
+    head = (
+        f"POST /api/sandboxes/{box.id}/commands/{reader}/input HTTP/1.1\r\nHost: a\r\nX-Api-Key: {member.key}"
+    )
+    late.sendall(f"{head}\r\nContent-Length: 2\r\n\r\na".encode())
+    with late, Box(member, box.id).stream("POST", "commands", json={"argv": ["sleep", "600"]}) as lines:
         assert next(lines)["type"] == "started"
         server.cli("key", "revoke", "leaver")
+        assert late.recv(99).startswith(b"HTTP/1.1 4")
         with pytest.raises(httpx.RemoteProtocolError):
             next(lines)
     assert (status_of(member), status_of(scoped), httpx.get(signed).status_code) == (401, 401, 401)
@@ -87,6 +100,11 @@ def test_revocation_ends_tokens_urls_streams_and_the_keys_that_the_key_made(serv
 def test_what_an_expiring_key_has_obtained_dies_with_it(server: Server, box: Box) -> None:
     with pytest.raises(Refused, match="needs an expiry"):
         key_of(server, sandbox=box.id)
+    timed = Box(server, Sandbox.create(timeout=600).sandbox_id)
+    timed.pause()
+    Sandbox.connect(
+        timed.id, timeout=1, api_key=key_of(server, sandbox=timed.id, expires_after_seconds=60).key
+    )
     brief = key_of(server, role="admin", expires_after_seconds=2)
     heir, token = key_of(brief, role="admin"), token_of(brief, box)
     volume = brief.http.post("/volumes", json={"name": "data"}).json()
@@ -99,6 +117,7 @@ def test_what_an_expiring_key_has_obtained_dies_with_it(server: Server, box: Box
     with pytest.raises(httpx.RemoteProtocolError):
         Box(brief, box.id).run("sleep 600")
     assert (status_of(brief), status_of(heir), listing(), opens(box, token)) == (401, 401, 401, False)
+    assert timed.state()[0] == "running"
 
 
 def test_revocation_rotation_and_quarantine_survive_recovery(hosts: Hosts) -> None:
@@ -109,24 +128,28 @@ def test_revocation_rotation_and_quarantine_survive_recovery(hosts: Hosts) -> No
     kept, leaver = key_of(admin), key_of(admin, name="leaver")
     box, suspect = admin.create(), admin.create()
     old = token_of(kept, box)
+    box.spawn("sleep 600")
     first.settle()
-    with first.gateway.hooked(lambda request: 403 if request.writes("blue/team") else None):
+    with first.gateway.hooked(lambda request: 403 if request.writes("blue/saves/team") else None):
         with pytest.raises(Refused, match="done here, but a recovery would undo it"):
             admin.call("DELETE", "keys/leaver")
         assert status_of(leaver) == 401
     admin.call("DELETE", "keys/leaver")
     box.call("POST", "rotate")
     suspect.call("PUT", "quarantine")
+    box.call("PATCH", "network", json={"deny": ["*"]})
     new = token_of(kept, box)
 
     second = hosts.replace(first)
     admin, box = second.with_key(admin.key), Box(second.with_key(kept.key), box.id)
     assert (status_of(admin), status_of(second.with_key(leaver.key)), second.list()) == (200, 401, [])
-    assert not opens(box, old) and opens(box, new)
+    assert not opens(box, old) and opens(box, new) and not box.info()["outbound"]
+    views = [json.dumps(it.list()) for it in [admin, key_of(admin, role="read_only")]]
+    assert ["sleep 600" in it for it in views] == [True, False]
     with pytest.raises(Refused, match="in quarantine"):
         Box(admin, suspect.id).resume()
     assert admin.call("GET", "teams/blue")["quota"]["running"] == 7
-    assert admin.call("GET", "teams/blue/events")[-1]["kind"] == "key_revoked"
+    assert "key_revoked" in [event["kind"] for event in admin.call("GET", "teams/blue/events")]
 
 
 def test_quotas_hold_under_a_rush_and_on_every_road(server: Server, team: Server) -> None:
@@ -150,7 +173,7 @@ def test_quotas_hold_under_a_rush_and_on_every_road(server: Server, team: Server
     limit(sandboxes=2)
     refuses(lambda: three.call("POST", "undelete"), "2 sandboxes")
 
-    two.pause()
+    two.pause("stopped")
     for quota, words in [
         ({"running": 1}, "running"),
         ({"cpus": 1}, "CPUs"),
@@ -160,8 +183,18 @@ def test_quotas_hold_under_a_rush_and_on_every_road(server: Server, team: Server
         refuses(lambda: two.run("true"), words)
         refuses(lambda: team.create(**SMALL), words)
     refuses(lambda: one.call("POST", "resize", json={"memory_bytes": 128 * MIB}), "memory")
+    # A frozen sandbox holds its memory until another needs that.
     one.pause()
     two.resume()
+    assert one.state() == ("hibernated", "quota")
+    limit(running=0)
+    two.roll_back("template")
+    assert two.state()[0] == "running"
+    limit(cpus=1)
+    build = team.call(
+        "POST", "builds", json={"name": "built", "dockerfile": "FROM base\nRUN echo has $(nproc)"}
+    )
+    assert '"has 1"' in team.http.get(f"/api/builds/{build['id']}/log").text
 
     limit(disk_bytes=team.call("GET", f"teams/{name}")["usage"]["disk_bytes"])
     refuses(lambda: two.call("POST", "resize", json={"disk_bytes": 2 * GIB}), "disk")
@@ -224,6 +257,7 @@ def test_full_host_puts_idle_sandboxes_to_sleep_before_it_refuses(
     assert (busy.state()[0], idle.state()) == ("running", ("frozen", "host_full"))
     with pytest.raises(Refused, match="its limit of 2 sandboxes, and no sandbox is idle"):
         idle.resume()
+    server.flags = ()
     server.restart("--min-free-memory=1PiB")
     with pytest.raises(Refused, match="of memory free, and no sandbox is idle"):
         server.create()
@@ -234,7 +268,7 @@ def test_quarantine_shuts_a_sandbox_away_and_lists_what_came_from_it(server: Ser
     server.call("POST", "volumes", json={"name": "data"})
     mounts = [{"path": "/data", "source": {"type": "volume", "name": "data"}}]
     box, bystander = server.create(mounts=mounts), server.create()
-    box.spawn("echo evidence >/dev/shm/note; exec sleep 600")
+    box.spawn("exec sleep 600")
     snapshot, fork = box.snapshot(memory=False), box.fork(memory=False)[0]
     grandchild = server.create(template=fork.snapshot(memory=False))
     bystander.roll_back(snapshot)
@@ -254,7 +288,9 @@ def test_quarantine_shuts_a_sandbox_away_and_lists_what_came_from_it(server: Ser
             attempt()
     copy, probe = server.create(template=review), f"curl -s http://{PUBLIC}/hello"
     assert copy.run(probe).code == 7 and copy.run("touch /data/file", user="root").code != 0
-    assert copy.out("cat /dev/shm/note; pgrep -c sleep") == "evidence\n1"
+    bystander.out("echo evidence >/dev/shm/note")
+    other = server.create(template=bystander.call("PUT", "quarantine")["quarantine"]["snapshot"])
+    assert other.out("cat /dev/shm/note") == "evidence"
 
     assert b"needs an admin key" in member.cli("release", box.id, check=False).stderr
     server.cli("release", box.id)

@@ -1,11 +1,14 @@
 //! Who a request is from. A handler names the right that it needs, and without a name needs a member's.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use axum::extract::{FromRequestParts, RawPathParams};
 use axum::http::request::Parts;
 use axum::http::{Extensions, HeaderMap};
 use hibernal_engine::{Caller, Lapse, Right, Sandbox};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
 use crate::App;
 use crate::extract::{credential, header};
@@ -24,27 +27,52 @@ const RIGHTS: [Right; 5] = [Right::Look, Right::Use, Right::Manage, Right::Admin
 /// Every request has one. It is filled in when the request is let in, with when its streams have to end.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Pass {
-    lapse: Arc<OnceLock<Lapse>>,
-    /// Set once any request of the connection has been let in.
-    vouched: Arc<OnceLock<()>>,
+    granted: Arc<OnceLock<Granted>>,
+    /// How many requests of the connection that were let in are under way. `None` before the first.
+    under_way: watch::Sender<Option<usize>>,
+}
+
+#[derive(Debug)]
+struct Granted(Lapse, watch::Sender<Option<usize>>);
+
+impl Drop for Granted {
+    fn drop(&mut self) {
+        self.1.send_modify(|count| *count = count.map(|count| count - 1));
+    }
 }
 
 impl Pass {
     pub(crate) fn grant(extensions: &Extensions, lapse: Lapse) {
-        extensions.get::<Self>().inspect(|pass| _ = (pass.lapse.set(lapse), pass.vouched.set(())));
+        let Some(Self { granted, under_way }) = extensions.get() else { return };
+        under_way.send_modify(|count| *count.get_or_insert(0) += 1);
+        drop(granted.set(Granted(lapse, under_way.clone())));
     }
 
     /// For a further request of the same connection.
     pub(crate) fn another(&self) -> Self {
-        Self { lapse: Arc::default(), vouched: self.vouched.clone() }
+        Self { granted: Arc::default(), under_way: self.under_way.clone() }
     }
 
-    pub(crate) fn is_vouched_for(&self) -> bool {
-        self.vouched.get().is_some()
+    pub(crate) fn is_busy(&self) -> bool {
+        self.under_way.borrow().is_some_and(|count| count > 0)
+    }
+
+    /// Waits until the connection has had no request let in by `trial_ends`, or none under way for `idle`.
+    pub(crate) async fn disused(&self, trial_ends: Instant, idle: Duration) {
+        let mut changes = self.under_way.subscribe();
+        loop {
+            let until = match *changes.borrow_and_update() {
+                None => trial_ends,
+                Some(_) => Instant::now() + idle,
+            };
+            if timeout_at(until, changes.changed()).await.is_err() && !self.is_busy() {
+                return;
+            }
+        }
     }
 
     pub(crate) fn lapse(&self) -> Option<Lapse> {
-        self.lapse.get().cloned()
+        self.granted.get().map(|granted| granted.0.clone())
     }
 }
 
@@ -58,8 +86,8 @@ pub(crate) fn key_holder(headers: &HeaderMap, app: &App) -> Result<Caller> {
 }
 
 /// Counts the request against the team's rate.
-pub(crate) fn let_in(parts: &Parts, app: &App, caller: &Caller, lapse: Lapse) -> Result<()> {
-    Pass::grant(&parts.extensions, lapse);
+pub(crate) fn let_in(extensions: &Extensions, app: &App, caller: &Caller, lapse: Lapse) -> Result<()> {
+    Pass::grant(extensions, lapse);
     Ok(app.engine.throttle(caller)?)
 }
 
@@ -71,7 +99,7 @@ impl FromRequestParts<App> for AnyKey {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> Result<Self> {
         let caller = key_holder(&parts.headers, app)?;
-        let_in(parts, app, &caller, caller.lapse()).map(|()| Self(caller))
+        let_in(&parts.extensions, app, &caller, caller.lapse()).map(|()| Self(caller))
     }
 }
 

@@ -24,6 +24,8 @@ use crate::extract::header;
 use crate::refusal::{Refusal, Result};
 
 const LINGER: Duration = Duration::from_secs(30);
+/// Long enough for `docker save` to begin.
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 const SMALL: u64 = 4 << 10;
 
 pub(crate) type Upload = BoxStream<'static, hibernal_engine::Result<Bytes>>;
@@ -71,12 +73,16 @@ impl Drop for Lingering {
     }
 }
 
-/// Fails from when the credential of its request has ended. A small one goes through, so that a key can
-/// be told of its own revocation.
+/// Fails from when the credential of its request has ended.
 pub(crate) fn until_lapse(body: Body, pass: Pass) -> Body {
+    Body::new(Leased { body, pass, lapsed: None })
+}
+
+/// The same, but a small one goes through, so that a key can be told of its own revocation.
+pub(crate) fn answer_until_lapse(body: Body, pass: Pass) -> Body {
     match body.size_hint().exact() {
         Some(..=SMALL) => body,
-        _ => Body::new(Leased { body, pass, lapsed: None }),
+        _ => until_lapse(body, pass),
     }
 }
 
@@ -116,8 +122,22 @@ impl hyper::body::Body for Leased {
     }
 }
 
-/// The bytes of a request, unzipped if need be.
+/// The bytes of a request that may not stall.
 pub(crate) fn upload(request: Request) -> Result<Upload> {
+    Ok(impatient(input(request)?, LONGEST_SILENCE))
+}
+
+fn impatient(data: Upload, patience: Duration) -> Upload {
+    let next = move |mut data: Upload| async move {
+        let stalled = |_| Error::invalid(format!("the upload has stalled for {} s", patience.as_secs()));
+        let chunk = tokio::time::timeout(patience, data.try_next()).await.map_err(stalled)??;
+        Ok(chunk.map(|chunk| (chunk, data)))
+    };
+    stream::try_unfold(data, next).fuse().boxed()
+}
+
+/// The bytes of a request, unzipped if need be.
+pub(crate) fn input(request: Request) -> Result<Upload> {
     let encoding = header(request.headers(), CONTENT_ENCODING).unwrap_or("identity").to_ascii_lowercase();
     let data = request.into_body().into_data_stream().map_err(io::Error::other);
     let data = match encoding.as_str() {
@@ -160,4 +180,18 @@ pub(crate) fn kept_alive<T: Send>(
         let item = tokio::time::timeout(period, items.next()).await.unwrap_or_else(|_| Some(filler()));
         Some((item?, items))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn stalled_upload_fails_after_what_has_arrived() {
+        let data = stream::iter([Ok(Bytes::from("a"))]).chain(stream::pending());
+        let all: Vec<_> = impatient(data.boxed(), Duration::from_millis(1)).collect().await;
+        assert!(
+            matches!(&all[..], [Ok(first), Err(error)] if first == "a" && error.message.contains("stalled"))
+        );
+    }
 }

@@ -27,9 +27,11 @@ pub(crate) async fn forward(
     let (in_query, in_cookies) = (take_from_query(&mut request), take_from_cookies(request.headers_mut()));
     let (headers, has_own_origin) = (request.headers(), request.extensions().get::<OwnOrigin>().is_some());
     let by_link = |token: &str| sandbox.opened_with_link(port, token);
-    if let Some(token) = in_query.as_deref().filter(|token| has_own_origin && by_link(token).is_some())
+    let is_page = header(headers, ACCEPT).is_some_and(|kinds| kinds.contains("text/html"));
+    // A page served by path gets no cookie, and would read the token in its address.
+    let in_query = in_query.filter(|_| has_own_origin || !is_page);
+    if let Some(token) = in_query.as_deref().filter(|token| is_page && by_link(token).is_some())
         && request.method() == Method::GET
-        && header(headers, ACCEPT).is_some_and(|kinds| kinds.contains("text/html"))
     {
         return Ok(remember(token, &request));
     }

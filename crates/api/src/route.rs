@@ -11,7 +11,7 @@ use hibernal_engine::model::SandboxId;
 use tower::ServiceExt;
 
 use crate::access::Pass;
-use crate::body::until_lapse;
+use crate::body::{answer_until_lapse, until_lapse};
 use crate::extract::header;
 use crate::{App, e2b, native};
 
@@ -75,7 +75,7 @@ impl Routes {
         if !has_own_origin {
             deny_origin(response.headers_mut());
         }
-        response.map(|body| until_lapse(body, pass))
+        response.map(|body| answer_until_lapse(body, pass))
     }
 
     async fn route(&self, target: Option<Target>, mut request: Request) -> Response {

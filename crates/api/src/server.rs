@@ -91,21 +91,20 @@ struct Connection {
 }
 
 impl Connection {
-    async fn open(self, socket: TcpStream, certificate: Option<Arc<Certificate>>) -> Option<()> {
+    async fn open(self, socket: TcpStream, certificate: Option<Arc<Certificate>>) {
         // These fail only on a socket that is dead already.
         drop(socket.set_nodelay(true));
         let _ =
             sockopt::set_socket_keepalive(&socket, true).and(sockopt::set_tcp_keepidle(&socket, PROBE_AFTER));
-        let Some(certificate) = certificate else {
-            self.converse(socket, false).await;
-            return None;
+        let Some(certificate) = certificate else { return self.converse(socket, false).await };
+        let handshake = async {
+            let config = tokio::task::spawn_blocking(move || certificate.current()).await?;
+            tokio::time::timeout_at(self.trial_ends, TlsAcceptor::from(config).accept(socket)).await?
         };
-        let config = tokio::task::spawn_blocking(move || certificate.current()).await.ok()?;
-        let handshake = tokio::time::timeout_at(self.trial_ends, TlsAcceptor::from(config).accept(socket));
-        let stream = self.stopping.run_until_cancelled(handshake).await?.ok()?.ok()?;
-        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2.as_bytes());
-        self.converse(stream, is_http2).await;
-        None
+        if let Some(Ok(stream)) = self.stopping.run_until_cancelled(handshake).await {
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(HTTP2.as_bytes());
+            self.converse(stream, is_http2).await;
+        }
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, is_http2: bool) {
@@ -114,22 +113,17 @@ impl Connection {
             let (routes, pass) = (routes.clone(), first.another());
             async move { Ok::<_, Infallible>(routes.answer(request.map(body::lingering), peer, pass).await) }
         });
-        let distrusted = async {
-            tokio::time::sleep_until(trial_ends).await;
-            if first.is_vouched_for() {
-                std::future::pending().await
-            }
-        };
+        let disused = first.disused(trial_ends, IDLE);
         // hyper's two kinds of connection share no trait.
         macro_rules! drive {
             ($connection:expr) => {{
                 let mut connection = std::pin::pin!($connection);
                 tokio::select! {
                     _ = connection.as_mut() => return,
-                    _ = stopping.run_until_cancelled(distrusted) => connection.as_mut().graceful_shutdown(),
+                    _ = stopping.run_until_cancelled(disused) => connection.as_mut().graceful_shutdown(),
                 }
                 // A request that was arriving just then may yet be let in.
-                if tokio::time::timeout(GRACE, connection.as_mut()).await.is_err() && first.is_vouched_for() {
+                if tokio::time::timeout(GRACE, connection.as_mut()).await.is_err() && first.is_busy() {
                     stopping.run_until_cancelled(connection).await;
                 }
             }};

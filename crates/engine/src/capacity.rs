@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::MutexGuard;
 
-use crate::model::{Depth, Size, State};
+use crate::model::{Depth, Reason, Size, State};
 use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
 pub(crate) async fn available_memory() -> Option<Size> {
@@ -39,7 +39,7 @@ impl Engine {
             (cell.record().state != State::Frozen, cell.activity.last().map(|last| last.0))
         });
         for cell in cells {
-            if Sandbox::new(self, cell).make_way(depth).await {
+            if Sandbox::new(self, cell).make_way(depth, Reason::HostFull).await {
                 return Ok(());
             }
         }

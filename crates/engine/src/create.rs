@@ -17,6 +17,7 @@ use crate::model::{
     Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
 };
 use crate::snapshots::Seed;
+use crate::teams::Reservation;
 use crate::{
     Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, Result, Sandbox, Usage, WantedResources,
     crash, docker, parse_duration, store,
@@ -126,7 +127,8 @@ pub(crate) struct Order {
     /// The sandbox of which this is a fork, and whose keys it gets as used.
     pub(crate) heir_of: Option<SandboxId>,
     /// With the count of its resets so far.
-    parent: Option<(Sandbox, u32)>,
+    pub(crate) parent: Option<(Sandbox, u32)>,
+    pub(crate) reservation: Option<Arc<Reservation>>,
 }
 
 impl Order {
@@ -179,16 +181,20 @@ impl Engine {
     }
 
     /// Refuses early what [`Self::claim`] would, and frees memory if that is short.
-    pub(crate) async fn expect_room(self: &Arc<Self>, caller: &Caller, resources: Resources) -> Result<()> {
-        self.admit_more(&caller.team, Usage::of_new(resources)).await?;
+    pub(crate) async fn expect_room(
+        self: &Arc<Self>,
+        caller: &Caller,
+        resources: Resources,
+    ) -> Result<Option<Arc<Reservation>>> {
+        let reservation = self.reserve_quota(&caller.team, resources).await?;
         self.find_place().await?;
-        self.find_memory().await
+        self.find_memory().await.map(|()| reservation)
     }
 
     /// The caller holds `template_use`.
-    async fn fill(self: &Arc<Self>, order: Order, resources: Resources) -> Result<Sandbox> {
+    async fn fill(self: &Arc<Self>, mut order: Order, resources: Resources) -> Result<Sandbox> {
         order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
-        self.expect_room(&order.caller, resources).await?;
+        order.reservation = self.expect_room(&order.caller, resources).await?;
         self.fetch_seed(&order.seed).await?;
         let unclaimed = if order.seed.disk != order.seed.template {
             let memory = match &order.seed.memory {
@@ -213,6 +219,17 @@ impl Engine {
         self.claim(unclaimed, order, resources).await
     }
 
+    /// With the count of its resets so far.
+    pub(crate) async fn parent_called(
+        self: &Arc<Self>,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<(Sandbox, u32)> {
+        let found = self.sandbox(caller, reference).await?.present()?;
+        let resets = found.require_not_quarantined().map(|()| found.record().resets)?;
+        Ok((found, resets))
+    }
+
     /// Decides what the new sandbox inherits.
     pub(crate) async fn order(
         self: &Arc<Self>,
@@ -222,14 +239,11 @@ impl Engine {
     ) -> Result<Order> {
         let mut parent = None;
         if let Some(worker) = &new.worker {
-            let found = self.sandbox(&caller, &worker.parent).await?.present()?;
+            let (found, resets) = self.parent_called(&caller, &worker.parent).await?;
             seed.env.extend(found.given_env()?);
             new.lifetime = new.lifetime.or(Some(WORKER_LIFETIME));
-            found.require_not_quarantined()?;
-            if seed.egress == model::Egress::default() {
-                seed.egress = found.record().egress.clone();
-            }
-            parent = Some((found.clone(), found.record().resets));
+            self.inherit_egress(&caller.team, &mut seed.egress, &found.record().egress, &mut new.egress);
+            parent = Some((found, resets));
         }
         if !new.may_inherit() {
             (seed.env, seed.memory) = (Env::new(), None);
@@ -258,7 +272,7 @@ impl Engine {
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
-        Ok(Order { caller, seed, new, rules, request: None, heir_of: None, parent })
+        Ok(Order { caller, seed, new, rules, request: None, heir_of: None, parent, reservation: None })
     }
 
     async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
@@ -325,12 +339,13 @@ impl Engine {
     pub(crate) async fn claim(
         self: &Arc<Self>,
         unclaimed: Unclaimed,
-        order: Order,
+        mut order: Order,
         resources: Resources,
     ) -> Result<Sandbox> {
         let (detail, by) = (order.seed.origin.clone(), Some(order.caller.name.clone()));
         let event = Event { detail, by, ..Event::now(EventKind::Created, Reason::Requested) };
         let (parent, heir_of, caller) = (order.parent.clone(), order.heir_of.clone(), order.caller.clone());
+        let reservation = order.reservation.take();
         let recorded = async {
             // A spare has had none so far, and has run nothing.
             self.network.enforce(&unclaimed.booted.link, order.rules.clone()).await?;
@@ -339,6 +354,7 @@ impl Engine {
                 self.attach(&*unclaimed.booted.instance, &record, mount).await?;
             }
             let _in_use = self.hold_volumes(&record).await?;
+            drop(reservation);
             let _within_quota = self.admit_more(&record.team, Usage::of_new(resources)).await?;
             let place = self.find_place().await?;
 

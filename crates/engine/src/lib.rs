@@ -187,7 +187,9 @@ impl Engine {
     pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page<model::Sandbox>> {
         admission::check_page(limit)?;
         admission::check_metadata(filter.metadata.iter().map(|(key, value)| (key, value)))?;
-        Ok(Page::of(self.catalog.sandboxes(&caller.team, filter, limit + 1).await?, limit, Cursor::after))
+        let mut records = self.catalog.sandboxes(&caller.team, filter, limit + 1).await?;
+        records.iter_mut().for_each(|record| caller.redact(record));
+        Ok(Page::of(records, limit, Cursor::after))
     }
 
     pub async fn status(self: &Arc<Self>, caller: &Caller) -> Result<Status> {
@@ -196,7 +198,8 @@ impl Engine {
         // Paths, addresses and failures are the operator's to know.
         for store in store.iter_mut().filter(|_| !is_operator) {
             store.url.clear();
-            store.failure.iter_mut().for_each(|failure| *failure = "the operator can see why".into());
+            let cause = if let Standing::Unknown(cause) = &mut store.standing { cause } else { &mut None };
+            store.failure.iter_mut().chain(cause).for_each(|text| *text = "the operator can see why".into());
         }
         Ok(Status {
             team: caller.team.clone(),

@@ -1,8 +1,10 @@
 //! Requests that the host makes for a tenant. None goes to a private address, whether by a name or a redirect, unless
-//! the operator has listed its host.
+//! the operator has listed its host, and none to where the operator's ceiling denies.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +13,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
-use hibernal_net::is_public;
+use hibernal_net::{Bounds, is_public};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::LOCATION;
 use reqwest::redirect::Policy;
 use reqwest::{RequestBuilder, Response};
+use tokio::sync::Mutex;
 use url::{Host, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -56,31 +59,52 @@ impl PrivateHosts {
     fn has_host(&self, host: &str) -> bool {
         self.0.iter().any(|listed| listed.host_str() == Some(host))
     }
+}
 
-    /// A name is checked when it is resolved.
-    fn check(&self, url: &Url) -> Result<()> {
-        let may_be_public = match url.host() {
-            Some(Host::Domain(name)) => !self.has_host(name),
-            Some(Host::Ipv4(address)) => is_public(address.into()),
-            Some(Host::Ipv6(address)) => is_public(address.into()),
-            None => false,
-        };
-        ensure!(may_be_public || self.lists(url.as_str()), refusal(&url.origin().ascii_serialization()));
+/// Where requests to one port may go.
+#[derive(Debug, Clone)]
+struct Gate {
+    private: PrivateHosts,
+    bounds: Arc<Bounds>,
+    port: u16,
+}
+
+impl Gate {
+    fn admit(&self, name: Option<&str>, address: Option<IpAddr>) -> Result<()> {
+        let host = name.map_or_else(|| address.iter().map(IpAddr::to_string).collect(), String::from);
+        ensure!(address.is_none_or(is_public), refusal(&host));
+        let is_allowed =
+            self.bounds.may_fetch(name.map(|name| name.trim_end_matches('.')), address, self.port);
+        ensure!(is_allowed, "the server's egress rules deny {host}:{}", self.port);
         Ok(())
+    }
+
+    /// A name's addresses are checked when it is resolved.
+    fn check(&self, url: &Url) -> Result<()> {
+        match url.host() {
+            _ if self.private.lists(url.as_str()) => Ok(()),
+            Some(Host::Domain(name)) if !self.private.has_host(name) => self.admit(Some(name), None),
+            Some(Host::Ipv4(address)) if is_public(address.into()) => self.admit(None, Some(address.into())),
+            Some(Host::Ipv6(address)) if is_public(address.into()) => self.admit(None, Some(address.into())),
+            _ => bail!(refusal(&url.origin().ascii_serialization())),
+        }
     }
 }
 
-impl Resolve for PrivateHosts {
+impl Resolve for Gate {
     fn resolve(&self, name: Name) -> Resolving {
-        let is_listed = self.has_host(name.as_str());
+        let gate = self.clone();
         Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
-            let allowed: Vec<SocketAddr> =
-                found.filter(|address| is_listed || is_public(address.ip())).collect();
-            if allowed.is_empty() {
-                Err(refusal(name.as_str()).into())
-            } else {
-                Ok(Box::new(allowed.into_iter()) as Addrs)
+            let (name, mut problem) = (name.as_str(), None);
+            let mut found: Vec<SocketAddr> = tokio::net::lookup_host((name, 0)).await?.collect();
+            if !gate.private.has_host(name) {
+                found.retain(|to| {
+                    gate.admit(Some(name), Some(to.ip())).map_err(|it| problem = Some(it)).is_ok()
+                });
+            }
+            match problem.filter(|_| found.is_empty()) {
+                Some(problem) => Err(problem.into()),
+                None => Ok(Box::new(found.into_iter()) as Addrs),
             }
         })
     }
@@ -88,21 +112,30 @@ impl Resolve for PrivateHosts {
 
 #[derive(Debug, Clone)]
 pub struct Web {
-    http: reqwest::Client,
     pub(crate) private: PrivateHosts,
+    bounds: Arc<Bounds>,
+    /// By port, since rules have ports and a resolver is told of none.
+    clients: Arc<Mutex<HashMap<u16, reqwest::Client>>>,
 }
 
 impl Web {
-    pub fn new(private: &PrivateHosts) -> Result<Self> {
-        // A proxy would resolve the names itself.
-        let http = reqwest::Client::builder()
-            .no_proxy()
-            .dns_resolver(Arc::new(private.clone()))
-            .redirect(Policy::none());
-        let http = http.connect_timeout(CONNECT_TIMEOUT).read_timeout(LONGEST_SILENCE);
-        Ok(Self {
-            http: http.user_agent(concat!("hibernal/", env!("CARGO_PKG_VERSION"))).build()?,
-            private: private.clone(),
+    pub fn new(private: &PrivateHosts, bounds: &Bounds) -> Self {
+        Self { private: private.clone(), bounds: bounds.clone().into(), clients: Arc::default() }
+    }
+
+    async fn client_for(&self, url: &Url) -> Result<reqwest::Client> {
+        let port = url.port_or_known_default().unwrap_or_default();
+        let gate = Gate { private: self.private.clone(), bounds: self.bounds.clone(), port };
+        gate.check(url)?;
+        Ok(match self.clients.lock().await.entry(port) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => {
+                // A proxy would resolve the names itself.
+                let http = reqwest::Client::builder().no_proxy().dns_resolver(Arc::new(gate));
+                let http = http.redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT);
+                let http = http.user_agent(concat!("hibernal/", env!("CARGO_PKG_VERSION")));
+                place.insert(http.read_timeout(LONGEST_SILENCE).build()?).clone()
+            }
         })
     }
 
@@ -115,8 +148,7 @@ impl Web {
         let mut url = Url::parse(url).with_context(|| format!("{url:?} is no URL"))?;
         let first = url.origin();
         for _ in 0..=MOST_REDIRECTS {
-            self.private.check(&url)?;
-            let (origin, request) = (url.origin(), self.http.get(url.clone()));
+            let (origin, request) = (url.origin(), self.client_for(&url).await?.get(url.clone()));
             let sent = if origin == first { shape(request) } else { request }.send().await;
             let response = sent.map_err(|error| {
                 anyhow!(

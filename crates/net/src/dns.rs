@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::addresses::GATEWAY;
-use crate::link::{Client, Links};
+use crate::link::{Client, Links, PENDING_QUERIES};
 use crate::namespace::Namespace;
 
 const PORT: u16 = 53;
@@ -26,7 +26,9 @@ const HEADER: usize = 12;
 /// How long one resolver has before the next is asked as well.
 const STAGGER: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Beyond this many queries in all, each sandbox still has a few.
 const PENDING: usize = 1024;
+const ASSURED: usize = 2;
 
 #[derive(Clone, Copy)]
 enum Transport {
@@ -74,7 +76,8 @@ where
     F: Future<Output = io::Result<()>> + Send + 'static,
 {
     while pending.try_join_next().is_some() {}
-    if let Some(client) = client.filter(|_| pending.len() < PENDING)
+    let is_modest = |client: &Client| PENDING_QUERIES - client.queries.available_permits() < ASSURED;
+    if let Some(client) = client.filter(|client| pending.len() < PENDING || is_modest(client))
         && let Ok(place) = client.queries.clone().try_acquire_owned()
     {
         let query = timeout(PATIENCE, query(client));

@@ -13,7 +13,7 @@ use crate::router::Plug;
 use crate::{Bounds, Denial, Rules, addresses};
 
 const PROXIED_CONNECTIONS: usize = 512;
-const PENDING_QUERIES: usize = 64;
+pub(crate) const PENDING_QUERIES: usize = 64;
 const LEARNED_ADDRESSES: usize = 4096;
 const NAMES_PER_ADDRESS: usize = 16;
 

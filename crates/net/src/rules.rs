@@ -44,6 +44,15 @@ impl Rules {
 }
 
 impl Bounds {
+    /// Whether the ceiling lets the server fetch from there for a tenant. Without an address, whether it may look.
+    pub fn may_fetch(&self, name: Option<&str>, address: Option<IpAddr>, port: u16) -> bool {
+        match address.map(|address| address.to_canonical()) {
+            Some(IpAddr::V4(address)) => self.ceiling.allows(address, port, name),
+            Some(IpAddr::V6(_)) => self.ceiling == Policy::default(),
+            None => name.is_some_and(|name| self.ceiling.resolves(name)),
+        }
+    }
+
     /// For the connections that the server makes itself, which the router does not see.
     pub(crate) fn may_dial(&self, address: IpAddr) -> bool {
         crate::is_public(address) || self.private.opens(address)

@@ -90,6 +90,10 @@ impl Store {
         self.bucket().set_sealing(Sealing::new(key, encrypts));
     }
 
+    pub fn encrypts(&self) -> bool {
+        self.bucket().sealing().is_on
+    }
+
     fn bucket(&self) -> &Bucket {
         &self.0.bucket
     }

@@ -15,7 +15,7 @@ use super::create::{resources, without_namespace};
 use super::describe::{time, with};
 use super::recipe::Description;
 use super::templates::status;
-use crate::access::{Key, Pass};
+use crate::access::{Key, let_in};
 use crate::extract::{DEFAULT_PAGE, Input, Query, header};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body};
@@ -104,7 +104,7 @@ async fn upload_files(
     let caller = app.engine.holder_of_build_files_token(&permit.signature, &permit.hash, permit.expiry);
     let caller =
         caller.ok_or_else(|| Refusal::unauthorized("the upload's signature is wrong, or has expired"))?;
-    Pass::grant(request.extensions(), caller.lapse());
+    let_in(request.extensions(), &app, &caller, caller.lapse())?;
     app.engine.put_build_files(&caller.team, &permit.hash, body::archive(request)?).await?;
     Ok(StatusCode::OK)
 }

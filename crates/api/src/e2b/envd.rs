@@ -73,7 +73,7 @@ impl FromRequestParts<App> for Session {
             parts.extensions.get().ok_or_else(|| Refusal::invalid("the request names no sandbox"))?;
         let sandbox = opened_with(&find(app, target).await?, Token::Access, &parts.headers)
             .ok_or_else(|| Refusal::unauthorized("the sandbox's access token is missing or wrong"))?;
-        let_in(parts, app, sandbox.caller()?, sandbox.lapse())?;
+        let_in(&parts.extensions, app, sandbox.caller()?, sandbox.lapse())?;
         let user = credential(&parts.headers, "Basic").map(|encoded| {
             let text = BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
             let user = text.and_then(|text| text.split(':').next().map(String::from));

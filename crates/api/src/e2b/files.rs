@@ -42,13 +42,17 @@ struct Parameters {
 }
 
 impl Parameters {
-    fn is_signed_with(&self, token: &str, operation: &str) -> bool {
+    /// Tells whether a token has signed these. It is asked about many, so the path is hashed only once.
+    fn signature_test(&self, operation: &str) -> impl Fn(&str) -> bool + use<> {
+        let start = Sha256::new_with_prefix(format!("{}:{operation}:{}:", self.path, self.username));
         let expiry = self.signature_expiration.map(|at| format!(":{at}")).unwrap_or_default();
-        let digest = Sha256::digest(format!("{}:{operation}:{}:{token}{expiry}", self.path, self.username));
-        let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest));
         // A `+` that was not escaped arrives as a space.
         let given = self.signature.as_deref().unwrap_or_default().replace(' ', "+");
-        constant_time_eq(expected.as_bytes(), given.as_bytes())
+        move |token| {
+            let digest = start.clone().chain_update(token).chain_update(&expiry).finalize();
+            let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest));
+            constant_time_eq(expected.as_bytes(), given.as_bytes())
+        }
     }
 }
 
@@ -79,12 +83,10 @@ impl FromRequestParts<App> for Grant {
             _ if query.signature_expiration.is_some_and(|at| at < Timestamp::now().as_second()) => {
                 return Err(Refusal::unauthorized("signature is already expired"));
             }
-            None => {
-                app.engine.sandbox_by_token(named, |token| query.is_signed_with(token, operation)).await?
-            }
+            None => app.engine.sandbox_by_token(named, query.signature_test(operation)).await?,
         };
         let sandbox = sandbox.ok_or_else(|| Refusal::unauthorized("invalid signature"))?;
-        let_in(parts, app, sandbox.caller()?, sandbox.lapse())?;
+        let_in(&parts.extensions, app, sandbox.caller()?, sandbox.lapse())?;
         Ok(Self {
             files: sandbox.files(Some(query.username).filter(|name| !name.is_empty())),
             path: query.path,

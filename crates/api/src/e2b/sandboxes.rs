@@ -189,7 +189,7 @@ struct Timeout {
     timeout: u32,
 }
 
-async fn set_timeout(Named(sandbox): Named<USE>, Input(request): Input<Timeout>) -> Result<StatusCode> {
+async fn set_timeout(Named(sandbox): Named, Input(request): Input<Timeout>) -> Result<StatusCode> {
     sandbox.set_timeout(Some(seconds(request.timeout)), None).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -93,7 +93,7 @@ impl FromRequestParts<App> for Grant {
         let token = credential(&parts.headers, "Bearer").unwrap_or_default();
         let caller = app.engine.holder_of_volume_token(&id, token);
         let caller = caller.ok_or_else(|| Refusal::unauthorized("the volume's token is missing or wrong"))?;
-        crate::access::let_in(parts, app, &caller, caller.lapse())?;
+        crate::access::let_in(&parts.extensions, app, &caller, caller.lapse())?;
         let volume = app.engine.volume(&caller, &id).await?;
         Ok(Self(volume, Query::from_request_parts(parts, app).await?.0))
     }

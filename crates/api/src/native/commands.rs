@@ -166,7 +166,7 @@ async fn write_input(
     Query(query): Query<Writing>,
     request: Request,
 ) -> Result<StatusCode> {
-    sandbox.feed(Selector::Id(which.command.clone()), None, body::upload(request)?).await?;
+    sandbox.feed(Selector::Id(which.command.clone()), None, body::input(request)?).await?;
     match query.close {
         true => control(sandbox, which, Control::CloseInput).await,
         false => Ok(StatusCode::NO_CONTENT),

@@ -39,7 +39,9 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 pub(super) async fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
-    Json(Sandbox::of(&sandbox.record(), sandbox.saving().await))
+    let mut record = std::sync::Arc::unwrap_or_clone(sandbox.record());
+    sandbox.caller().iter().for_each(|caller| caller.redact(&mut record));
+    Json(Sandbox::of(&record, sandbox.saving().await))
 }
 
 fn wake(on_access: bool) -> Wake {

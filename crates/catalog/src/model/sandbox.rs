@@ -273,6 +273,8 @@ pub enum Reason {
     MemoryPressure,
     /// Another sandbox needed its place.
     HostFull,
+    /// Another sandbox of its team needed its share of the quota of memory.
+    Quota,
     Quarantine,
     /// An egress rule, or the server's own.
     Policy,

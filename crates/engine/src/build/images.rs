@@ -103,8 +103,7 @@ impl Job<'_> {
         {
             return Ok((tree, serde_json::from_str(&note).map_err(anyhow::Error::from)?));
         }
-        let repository =
-            Repository::new(self.web()?, reference, &self.recipe.logins).map_err(Error::unfit)?;
+        let repository = Repository::new(&self.web, reference, &self.recipe.logins).map_err(Error::unfit)?;
         let Image { config, layers } =
             self.unless_cancelled(async { repository.image().await.map_err(Error::unfit) }).await?;
         let mut below = None;

@@ -1,7 +1,7 @@
 //! Following a recipe: its stages, and the template that comes of the last.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -36,7 +36,7 @@ pub(super) struct Job<'a> {
     pub(super) recipe: &'a Recipe,
     /// The values of the arguments that come before the first stage.
     pub(super) globals: Env,
-    web: OnceLock<Web>,
+    pub(super) web: Web,
     built: parking_lot::Mutex<HashMap<usize, State>>,
 }
 
@@ -93,7 +93,7 @@ pub(super) async fn run(
         log,
         recipe: &recipe,
         globals,
-        web: OnceLock::new(),
+        web: Web::new(&engine.settings.private_hosts, &engine.settings.egress),
         built: Default::default(),
     };
     let last =
@@ -132,16 +132,6 @@ pub(super) fn check_words(count: usize) -> Result<()> {
 impl Job<'_> {
     pub(super) fn key(&self, parts: Value) -> Key {
         Key::new(&self.caller.team, parts)
-    }
-
-    /// Made only when it is needed, since it loads the system's certificates.
-    pub(super) fn web(&self) -> Result<&Web> {
-        match self.web.get() {
-            Some(web) => Ok(web),
-            None => {
-                Ok(Web::new(&self.engine.settings.private_hosts).map(|web| self.web.get_or_init(|| web))?)
-            }
-        }
     }
 
     /// Only for work that leaves nothing behind when it is dropped.

@@ -23,10 +23,12 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::built_in::{BASE_TEMPLATE, DOCKER_TEMPLATE, is_built_in};
 use self::log::Log;
+use crate::locks::Locks;
 use crate::model::{Build, BuildId, BuildState, LogLine, TeamId};
 use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
 
 const KEPT_BUILDS: u32 = 1000;
+/// For each team.
 const MOST_RUNNING: usize = 64;
 
 #[derive(Debug)]
@@ -34,6 +36,8 @@ pub(crate) struct Builds {
     running: Mutex<HashMap<BuildId, Arc<Running>>>,
     /// For the steps that run commands.
     places: Semaphore,
+    /// A team with a quota of CPUs or memory runs one of those at a time.
+    turns: Locks<TeamId>,
 }
 
 #[derive(Debug)]
@@ -52,11 +56,15 @@ enum Work {
 
 impl Builds {
     pub(crate) fn new(cpus: u32) -> Self {
-        Self { running: Mutex::default(), places: Semaphore::new(2 * cpus as usize) }
+        Self { running: Mutex::default(), places: Semaphore::new(2 * cpus as usize), turns: Locks::default() }
     }
 
     fn find(&self, id: &str) -> Option<Arc<Running>> {
         self.running.lock().values().find(|running| running.build.id.as_str() == id).cloned()
+    }
+
+    fn count_of(&self, team: &TeamId) -> usize {
+        self.running.lock().values().filter(|running| running.build.team == *team).count()
     }
 
     fn named(&self, team: &TeamId, name: &str) -> Vec<Arc<Running>> {
@@ -137,7 +145,7 @@ impl Engine {
             if build.state != BuildState::Waiting {
                 return Err(Error::new(ErrorKind::Conflict, "the build has been started already"));
             }
-            if engine.builds.running.lock().len() >= MOST_RUNNING {
+            if engine.builds.count_of(&caller.team) >= MOST_RUNNING {
                 return Err(Error::new(
                     ErrorKind::Exhausted,
                     format!("{MOST_RUNNING} builds are running, which is the limit"),

@@ -10,7 +10,7 @@ use super::trees::MAX_TEMPLATE;
 use crate::admission::{check_exec, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::guest::Guest;
-use crate::model::{CommandId, Resources, Size, SubvolumeId};
+use crate::model::{CommandId, Quota, Resources, Size, SubvolumeId};
 use crate::sandbox::{attachment, substitute_for};
 use crate::subvolumes::Scratch;
 use crate::{Error, Output, Result};
@@ -34,10 +34,18 @@ impl Job<'_> {
     }
 
     async fn in_sandbox(&self, tree: SubvolumeId, spec: CommandSpec) -> Result<Scratch> {
-        let engine = self.engine;
-        let _place = self.unless_cancelled(async { Ok(engine.builds.places.acquire().await) }).await?;
-        let memory = self.running.build.memory.unwrap_or_default().max(LEAST_MEMORY).min(engine.host.memory);
-        let resources = Resources { cpus: engine.host.cpus, memory, disk: MAX_TEMPLATE };
+        let (engine, team) = (self.engine, &self.caller.team);
+        let Quota { cpus, memory, .. } = engine.teams.get(team).quota;
+        let enter = async {
+            let is_limited = cpus.is_some() || memory.is_some();
+            let turn = if is_limited { Some(engine.builds.turns.lock(team.clone()).await) } else { None };
+            Ok((turn, engine.builds.places.acquire().await))
+        };
+        let _place = self.unless_cancelled(enter).await?;
+        let most = memory.map_or(engine.host.memory, |most| most.min(engine.host.memory));
+        let memory = self.running.build.memory.unwrap_or_default().max(LEAST_MEMORY).min(most);
+        let cpus = cpus.map_or(engine.host.cpus, |most| most.clamp(1, engine.host.cpus.into()) as u32);
+        let resources = Resources { cpus, memory, disk: MAX_TEMPLATE };
         let shape = Shape { template: tree, mode: Mode::Build };
         let Unclaimed { plan, booted, .. } = engine.prepare(shape, resources).await?;
         let limit = engine.settings.step_timeout;

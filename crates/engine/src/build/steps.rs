@@ -224,7 +224,7 @@ impl Job<'_> {
         let name = url.split(['?', '#']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
         require(!["", ".", ".."].contains(&name), || "it does not end in a file's name".into())?;
         let (data, tree) =
-            (self.web()?.download(url).await.map_err(Error::unfit)?, self.engine.begin_tree(None).await?);
+            (self.web.download(url).await.map_err(Error::unfit)?, self.engine.begin_tree(None).await?);
         self.engine
             .edit(tree.id, &Edit::Write(name.into()), Input::Stream(Box::pin(StreamReader::new(data))))
             .await?;

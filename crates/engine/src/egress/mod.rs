@@ -65,6 +65,25 @@ impl Engine {
         self.confidential(team, egress).headers
     }
 
+    /// A worker gets whatever bounds of its parent its snapshot has none of its own for.
+    pub(crate) fn inherit_egress(
+        &self,
+        team: &TeamId,
+        own: &mut Egress,
+        parent: &Egress,
+        change: &mut EgressChange,
+    ) {
+        if *own == Egress::default() {
+            own.clone_from(parent);
+        }
+        if own.policy == Policy::default() {
+            (own.policy, own.resolvers) = (parent.policy.clone(), parent.resolvers.clone());
+        }
+        if let (None, Some(proxy)) = (&own.proxy, &parent.proxy) {
+            change.proxy.get_or_insert(Some((proxy.clone(), self.confidential(team, parent).proxy_password)));
+        }
+    }
+
     /// Refuses the whole change if any part of it is unfit.
     pub(crate) async fn admit_egress(
         self: &Arc<Self>,

@@ -104,13 +104,7 @@ impl Sandbox {
             wake: record.wake,
             lifetime: fork.lifetime.or(record.expires_at.map(left)),
             limits: self.engine.below_ceilings(&record.team, record.limits),
-            // A fork of a worker is a worker too.
-            worker: fork.worker.clone().or_else(|| {
-                record
-                    .parent
-                    .as_ref()
-                    .map(|parent| Worker { parent: parent.to_string(), inherit_secrets: false })
-            }),
+            worker: fork.worker.clone(),
             ingress: record.ingress.clone(),
             egress: Default::default(),
             saving: record.saving.clone(),
@@ -122,7 +116,7 @@ impl Sandbox {
 
     async fn make_forks(&self, fork: Fork, request: Option<RequestKey>) -> Result<Vec<Result<Sandbox>>> {
         let (engine, new) = (&self.engine, self.request_like_this(&fork)?);
-        let may_keep_memory = fork.worker.is_none() || new.may_inherit();
+        let may_keep_memory = new.may_inherit();
         require(may_keep_memory || fork.memory != Some(true), || {
             "memory may hold secrets, so a worker gets it only if it inherits them".into()
         })?;
@@ -143,6 +137,10 @@ impl Sandbox {
             ..engine.seed_under(&record).await?
         };
         let mut order = engine.order(self.caller()?.clone(), seed, new).await?;
+        // A fork of a worker is a worker too.
+        if let (None, Some(parent)) = (&order.parent, &record.parent) {
+            order.parent = Some(engine.parent_called(&order.caller, parent.as_str()).await?);
+        }
         (order.request, order.heir_of) = (request, Some(record.id.clone()));
         engine.require_room().await?;
         let capture = async {
@@ -175,10 +173,10 @@ impl Sandbox {
         disks.push(Ok(first));
         let directory = image.as_ref().map(|(_, directory)| directory.clone());
         let start = |disk: Result<Scratch>| {
-            let (order, directory, resources) = (order.clone(), directory.clone(), record.resources);
+            let (mut order, directory, resources) = (order.clone(), directory.clone(), record.resources);
             async move {
+                order.reservation = engine.expect_room(&order.caller, resources).await?;
                 let memory = directory.map(|image| (image, &order.caller.team, &order.seed.mounts[..]));
-                engine.expect_room(&order.caller, resources).await?;
                 let unclaimed =
                     engine.start_on(disk?, order.shape(), order.rules.clone(), resources, memory).await?;
                 engine.claim(unclaimed, order, resources).await

@@ -65,7 +65,7 @@ impl Sandbox {
 
     /// Goes to sleep early, if the sandbox is frozen already, or is idle and will wake again by itself. It waits for
     /// no turn, since the caller may hold another's.
-    pub(crate) async fn make_way(&self, depth: Depth) -> bool {
+    pub(crate) async fn make_way(&self, depth: Depth, reason: Reason) -> bool {
         let Some((turn, live)) = self.try_turn().zip(self.live()) else { return false };
         let record = turn.record();
         let can_go = match record.state {
@@ -82,7 +82,7 @@ impl Sandbox {
             }
             _ => false,
         };
-        can_go && turn.sleep(depth, Reason::HostFull).await.unwrap_or(false)
+        can_go && turn.sleep(depth, reason).await.unwrap_or(false)
     }
 
     /// Keeps idleness from putting the sandbox to sleep for this long. It wakes nothing, and zero ends a hold.

@@ -29,7 +29,8 @@ const MAX_BUNDLE: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Sandbox {
-    /// In any state. It applies to open connections too, and after a failure the old settings hold.
+    /// In any state. It applies to open connections too, and returns when the store knows. If it is refused, the old
+    /// settings hold.
     pub async fn change_egress(&self, change: EgressChange) -> Result<()> {
         self.transition(move |turn| async move {
             let (engine, mut record) = (&turn.engine, turn.draft()?);
@@ -58,7 +59,8 @@ impl Sandbox {
             }
             recorded
         })
-        .await
+        .await?;
+        self.await_store().await
     }
 
     /// Values may be credentials, so only those who could set them see them. Random placeholders are never shown.

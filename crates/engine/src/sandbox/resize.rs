@@ -25,7 +25,12 @@ impl Turn {
             memory: Size(resources.memory.0.saturating_sub(record.resources.memory.0)),
             disk: Size(resources.disk.0.saturating_sub(record.resources.disk.0)),
         };
-        let awake = if record.state == State::Running { Usage::of_waking(more) } else { Usage::default() };
+        let awake = match record.state {
+            State::Running => Usage::of_waking(more),
+            State::Frozen => Usage { memory: more.memory, ..Usage::default() },
+            _ => Usage::default(),
+        };
+        self.engine.free_team_memory(&record.team, awake.memory).await;
         let _within_quota =
             self.engine.admit_more(&record.team, Usage { running: 0, disk: more.disk, ..awake }).await?;
         let resized = model::Sandbox { resources, ..record.clone() };

@@ -1,5 +1,7 @@
 //! Going back to an earlier state in place, and comparing two states.
 
+use std::sync::atomic::Ordering;
+
 use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::{Diff, Kind, Tree};
 use jiff::Timestamp;
@@ -179,11 +181,20 @@ impl Turn {
     /// A sandbox that was running runs again after `rewind`, with the deadline that it had.
     async fn keeping_awake<T>(&self, rewind: impl Future<Output = Result<T>>) -> Result<T> {
         let before = self.record();
-        let value = self.held_still(rewind).await?;
-        if before.state == State::Running {
-            self.wake(before.deadline.map(|deadline| deadline.at), Reason::Requested).await?;
-        }
-        Ok(value)
+        let was_running = before.state == State::Running;
+        // It keeps its place, so that no quota can refuse it half way.
+        self.cell.is_waking.store(was_running, Ordering::Release);
+        let rewound = async {
+            let value = self.held_still(rewind).await?;
+            if was_running {
+                self.require_not_superseded()?;
+                self.wake_admitted(before.deadline.map(|deadline| deadline.at), Reason::Requested).await?;
+            }
+            Ok(value)
+        };
+        let rewound = rewound.await;
+        self.cell.is_waking.store(false, Ordering::Release);
+        rewound
     }
 
     /// One commit swaps the disk, so a crash leaves the old state or the new.

@@ -128,6 +128,8 @@ impl Engine {
         named: Option<Sandbox>,
         matches: impl Fn(&str) -> bool,
     ) -> Result<Option<Sandbox>> {
+        // Any stranger can ask for a search of all, so those get one core between them.
+        let _alone = if named.is_none() { Some(self.teams.searching.lock().await) } else { None };
         let callers = self.callers();
         let token_of = |record: &model::Sandbox| {
             let (purpose, own) =

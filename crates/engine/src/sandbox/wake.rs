@@ -36,10 +36,12 @@ impl Sandbox {
         self.cell.cancel_dump();
         self.transition(move |turn| async move {
             turn.require_not_quarantined()?;
-            if options.resources != WantedResources::default() && turn.caller.is_some() {
-                turn.require(crate::Right::Manage)?;
+            let may_manage = turn.caller.as_ref().map_or(Ok(()), |_| turn.require(crate::Right::Manage));
+            // The SDKs send a timeout unasked, and a short one would remove the sandbox.
+            let until = options.timeout.filter(|_| may_manage.is_ok()).map(from_now).transpose()?;
+            if options.resources != WantedResources::default() {
+                may_manage?;
             }
-            let until = options.timeout.map(from_now).transpose()?;
             if options.discard_memory && turn.present_record()?.state != State::Running {
                 // The sizes are checked first, so that a refusal costs no memory.
                 turn.engine.grant(options.resources, turn.record().resources).await?;
@@ -156,19 +158,19 @@ impl Turn {
 
     async fn admit_wake(&self) -> Result<()> {
         let (engine, record) = (&self.engine, self.record());
-        if record.state != State::Frozen {
-            engine.find_memory().await?;
-        }
         let mut more = Usage::of_waking(record.resources);
-        if record.dump_failure.is_some() {
+        if record.state == State::Frozen {
             more.memory = Default::default();
+        } else {
+            engine.free_team_memory(&record.team, more.memory).await;
+            engine.find_memory().await?;
         }
         let _admitted = (engine.admit_more(&record.team, more).await?, engine.find_place().await?);
         self.cell.is_waking.store(true, Ordering::Release);
         Ok(())
     }
 
-    async fn wake_admitted(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
+    pub(super) async fn wake_admitted(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
         self.download().await?;
         let live = self.cell.live().filter(|live| live.instance.is_alive());
         match (self.record().state, live) {

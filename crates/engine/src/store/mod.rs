@@ -104,6 +104,8 @@ impl Saver {
         let open = |url| Store::open(url, OWNERS, settings.grace, key);
         let store = settings.url.as_deref().map(open).transpose().context("cannot use the store")?;
         let membership: Option<Membership> = catalog.membership(node).await?;
+        let encrypts = Membership::expects_encryption(membership.as_ref(), settings);
+        store.iter().for_each(|store| store.use_key(key, encrypts));
         let saver = Self {
             keeps_marks: store.is_some() || membership.is_some(),
             was_member: membership.is_some(),

@@ -26,7 +26,7 @@ impl Engine {
         // One of its own, since this server's may have another key.
         let settings = &self.settings.store;
         let store = Store::open(settings.url.as_deref().unwrap_or_default(), OWNERS, settings.grace, &key)?;
-        store.use_key(&key, marker.is_encrypted);
+        store.use_key(&key, self.is_encrypted(Some(&marker))?);
         let (mut heads, mut restored) = (self.heads(&store, |_| true).await?, HashSet::new());
         while let Some(head) = heads.next().await {
             match async { self.rehearse_one(&store, head?, &mut restored, progress, report).await }.await {

@@ -42,8 +42,18 @@ pub(super) struct Membership {
     fenced_at: Option<Timestamp>,
     /// Set while a recovery has not yet taken everything over.
     is_recovering: bool,
+    /// A marker says so too, but whoever can write to the bucket can change that.
+    is_encrypted: bool,
     /// For each generation since the last recovery that has saved anything, a time that none of its saves is after.
     pub(super) horizons: BTreeMap<Generation, Timestamp>,
+}
+
+impl Membership {
+    /// Whether records have to be encrypted, before the store has been asked.
+    pub(super) fn expects_encryption(known: Option<&Self>, settings: &StoreSettings) -> bool {
+        let same = known.filter(|known| Some(&known.url) == settings.url.as_ref());
+        same.map_or(settings.encrypts, |known| known.is_encrypted)
+    }
 }
 
 impl Standing {
@@ -203,6 +213,7 @@ impl Engine {
                 tokens,
                 fenced_at,
                 is_recovering,
+                is_encrypted,
                 horizons,
             },
         )
@@ -220,14 +231,20 @@ impl Engine {
     }
 
     /// A store is encrypted from its first object or not at all.
-    fn agree_on_encryption(&self, found: Option<&Marker>) -> Result<bool> {
-        let wanted = self.settings.store.encrypts;
-        let is_encrypted = found.map_or(wanted, |marker| marker.is_encrypted);
-        if wanted && !is_encrypted {
-            let advice =
-                "the store was begun without --encrypt-store; name a new prefix, to which all is then saved";
-            return Err(Error::new(ErrorKind::Conflict, advice));
+    pub(super) fn is_encrypted(&self, found: Option<&Marker>) -> Result<bool> {
+        let wanted = self.saver.store()?.encrypts() || self.settings.store.encrypts;
+        match found {
+            Some(marker) if wanted && !marker.is_encrypted => Err(Error::new(
+                ErrorKind::Conflict,
+                "the store was begun without --encrypt-store, or has been tampered with; name a new prefix, to which \
+                 all is then saved",
+            )),
+            _ => Ok(found.map_or(wanted, |marker| marker.is_encrypted)),
         }
+    }
+
+    fn agree_on_encryption(&self, found: Option<&Marker>) -> Result<bool> {
+        let is_encrypted = self.is_encrypted(found)?;
         found.iter().try_for_each(|marker| require_readable(marker, &self.keys.fingerprint()))?;
         self.saver.store()?.use_key(&self.keys.for_store(), is_encrypted);
         Ok(is_encrypted)

@@ -82,6 +82,12 @@ impl Caller {
         sandbox.team == self.team && !matches!(&self.key.role, Role::Sandbox(own) if *own != sandbox.id)
     }
 
+    /// Takes out what is not for this caller to see.
+    pub fn redact(&self, record: &mut model::Sandbox) {
+        let save = record.recovery.as_mut().and_then(|recovery| recovery.save.as_mut());
+        save.filter(|_| self.right() < Right::Use).into_iter().for_each(|save| save.commands.clear());
+    }
+
     /// For anything but a single sandbox.
     pub fn require(&self, right: Right) -> Result<()> {
         match &self.key.role {

@@ -55,6 +55,16 @@ pub(super) fn revoke(team: &mut Team, which: impl Fn(&ApiKey) -> bool) -> Vec<St
     team.keys.iter_mut().filter(ends).map(end).collect()
 }
 
+/// A revoked key is kept so that no older record brings it back, and only the latest are likely to be in one.
+fn forget_ended(team: &mut Team) {
+    team.keys.retain(|key| key.expires_at.is_none_or(|at| at > Timestamp::now()));
+    let mut revocations: Vec<_> = team.keys.iter().filter_map(|key| key.revoked_at).collect();
+    revocations.sort_unstable();
+    if let Some(last) = revocations.iter().rev().nth(MAX_KEYS) {
+        team.keys.retain(|key| key.revoked_at.is_none_or(|at| at > *last));
+    }
+}
+
 /// Loads the teams, and makes `admin` the server's own key.
 pub(crate) async fn open(catalog: &Catalog, records: Vec<Team>, admin: &str) -> Result<Teams> {
     let (teams, own) = (Teams::default(), describe(admin, ADMIN, Role::Admin));
@@ -129,7 +139,7 @@ impl Engine {
             if !engine.callers().iter().any(|valid| valid.key.id == caller.key.id) {
                 return Err(Error::new(ErrorKind::Forbidden, "this key was revoked meanwhile"));
             }
-            team.keys.retain(|key| key.expires_at.is_none_or(|at| at > Timestamp::now()));
+            forget_ended(team);
             let valid = || team.keys.iter().filter(|key| key.is_valid());
             if valid().count() >= MAX_KEYS {
                 return Err(Error::new(
@@ -203,6 +213,18 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_latest_revoked_keys_are_kept() {
+        let mut team = Team::new(TeamId::default());
+        let key = |at: i64| ApiKey {
+            revoked_at: Timestamp::from_second(at).ok().filter(|_| at > 0),
+            ..describe("", &at.to_string(), Role::Member)
+        };
+        team.keys = (0..1003).map(key).collect();
+        forget_ended(&mut team);
+        assert_eq!((team.keys.len(), &team.keys[0].name[..], &team.keys[1].name[..]), (1001, "0", "3"));
+    }
 
     #[test]
     fn merging_never_brings_a_key_back_nor_locks_the_operator_out() {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::keys::{first_admin_key, revoke};
 use super::{Caller, Right};
 use crate::admission::{check_limits, check_page, require};
-use crate::model::{Event, EventKind, Quota, StateKind, Team, TeamId, TimeLimits};
+use crate::model::{ApiKey, Event, EventKind, Quota, Size, StateKind, Team, TeamId, TimeLimits};
 use crate::{Engine, Error, ErrorKind, Result, store};
 
 const MAX_NAME: usize = 40;
@@ -71,13 +71,18 @@ impl Engine {
                 copies.push(engine.copy_template(&caller, reference).await?);
             }
             let ((key, text), maker) = (first_admin_key(), caller.clone());
+            let size = Size(copies.iter().map(|(_, template)| template.size.0).sum());
             let fill = move |engine: &Engine, team: &mut Team| {
                 if engine.teams.find(&team.id).is_some() {
                     let message = format!("a team is or was called {name:?}, and a name is given only once");
                     return Err(Error::new(ErrorKind::AlreadyExists, message));
                 }
-                team.keys.push(key);
-                Ok(((), vec![maker.did(EventKind::TeamCreated, apply(&maker, team, change)?)]))
+                team.keys.push(ApiKey { expires_at: maker.key.expires_at, ..key });
+                let event = maker.did(EventKind::TeamCreated, apply(&maker, team, change)?);
+                require(team.quota.disk.is_none_or(|most| size <= most), || {
+                    format!("the templates take {size}, which is more than the quota of disk")
+                })?;
+                Ok(((), vec![event]))
             };
             engine.change_team(&id, fill).await?;
             for copy in copies {

@@ -9,7 +9,7 @@ mod quota;
 mod secrets;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use hibernal_catalog::{Change, TeamChange};
 use parking_lot::{Mutex, RwLock};
@@ -19,6 +19,7 @@ pub use self::bulk::{Bulk, BulkAction, Selection};
 pub use self::keys::NewKey;
 pub(crate) use self::keys::{merge_keys, open};
 pub use self::manage::{NewTeam, TeamSettings};
+pub(crate) use self::quota::Reservation;
 pub use self::quota::Usage;
 pub use self::secrets::{SecretChange, placeholder};
 use crate::model::{Event, EventKind, KeyId, Reason, Team, TeamId};
@@ -31,6 +32,8 @@ pub(crate) struct Teams {
     callers: RwLock<HashMap<KeyId, Caller>>,
     /// Held from reading a record until its successor is in force.
     changing: tokio::sync::Mutex<()>,
+    pub(crate) searching: tokio::sync::Mutex<()>,
+    reservations: Mutex<Vec<Weak<Reservation>>>,
     /// For each team with a rate limit, when it will have its whole allowance again.
     rested_at: Mutex<HashMap<TeamId, std::time::Instant>>,
 }

@@ -1,9 +1,11 @@
 //! What a team holds, against what it may.
 
+use std::sync::Arc;
+
 use tokio::sync::OwnedMutexGuard;
 
-use crate::model::{Quota, Resources, Size, Team, TeamId};
-use crate::{Engine, Error, ErrorKind, Result};
+use crate::model::{Depth, Quota, Reason, Resources, Size, State, Team, TeamId};
+use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Usage {
@@ -14,6 +16,10 @@ pub struct Usage {
     /// The caps of disks and volumes, and what memory images, snapshots and templates take.
     pub disk: Size,
 }
+
+/// A sandbox that is being made. It counts for as long as this is held.
+#[derive(Debug)]
+pub(crate) struct Reservation(TeamId, Resources);
 
 impl Usage {
     pub(crate) fn of_waking(resources: Resources) -> Self {
@@ -41,7 +47,11 @@ fn lines(quota: &Quota) -> [Line; 5] {
         (quota.sandboxes, |count| format!("{count} sandboxes"), "remove one"),
         (quota.running, |count| format!("{count} running sandboxes"), "pause one"),
         (quota.cpus, |count| format!("{count} CPUs"), "pause a sandbox"),
-        (quota.memory.map(|size| size.0), |bytes| format!("{} of memory", Size(bytes)), "pause a sandbox"),
+        (
+            quota.memory.map(|size| size.0),
+            |bytes| format!("{} of memory", Size(bytes)),
+            "pause or stop a sandbox",
+        ),
         (quota.disk.map(|size| size.0), |bytes| format!("{} of disk", Size(bytes)), "remove something"),
     ]
 }
@@ -59,21 +69,59 @@ impl Engine {
             self.catalog.templates(&team.id)
         )?;
         let others = volumes.iter().map(|it| it.quota.0).chain(templates.iter().map(|it| it.size.0));
-        Ok(Usage { sandboxes, disk: Size(held.0 + others.sum::<u64>()), ..self.usage_of_running(&team.id) })
+        let live = self.usage_in_memory(&team.id);
+        let disk = Size(live.disk.0 + held.0 + others.sum::<u64>());
+        Ok(Usage { sandboxes: live.sandboxes + sandboxes, disk, ..live })
     }
 
-    fn usage_of_running(&self, team: &TeamId) -> Usage {
+    /// What needs no query: the sandboxes that have processes, and those that are being made.
+    fn usage_in_memory(&self, team: &TeamId) -> Usage {
         let mut usage = Usage::default();
         for cell in self.registry.cells() {
             let record = cell.record();
-            // One that cannot be dumped keeps its memory for as long as it is frozen.
-            if record.team == *team && (cell.takes_a_place() || record.dump_failure.is_some()) {
+            if record.team == *team && (cell.takes_a_place() || record.state == State::Frozen) {
                 usage.running += u64::from(cell.takes_a_place());
                 usage.cpus += if cell.takes_a_place() { record.resources.cpus.into() } else { 0 };
                 usage.memory.0 += record.resources.memory.0;
             }
         }
+        let mut reservations = self.teams.reservations.lock();
+        reservations.retain(|held| held.strong_count() > 0);
+        for held in reservations.iter().filter_map(|held| held.upgrade()).filter(|held| held.0 == *team) {
+            (usage.sandboxes, usage.running) = (usage.sandboxes + 1, usage.running + 1);
+            usage.cpus += u64::from(held.1.cpus);
+            usage.memory.0 += held.1.memory.0;
+            usage.disk.0 += held.1.disk.0;
+        }
         usage
+    }
+
+    /// Hibernates the team's frozen sandboxes, the oldest first, until its quota has room for that much more.
+    pub(crate) async fn free_team_memory(self: &Arc<Self>, team: &TeamId, more: Size) {
+        let Some(most) = self.teams.get(team).quota.memory.filter(|most| (1..=most.0).contains(&more.0))
+        else {
+            return;
+        };
+        let mut frozen = self.registry.cells();
+        frozen.retain(|cell| cell.record().team == *team);
+        frozen.sort_by_cached_key(|cell| cell.record().changed_at);
+        for cell in frozen {
+            if cell.record().state == State::Frozen && self.usage_in_memory(team).memory.0 + more.0 > most.0 {
+                Sandbox::new(self, cell).make_way(Depth::Hibernated, Reason::Quota).await;
+            }
+        }
+    }
+
+    pub(crate) async fn reserve_quota(
+        self: &Arc<Self>,
+        team: &TeamId,
+        resources: Resources,
+    ) -> Result<Option<Arc<Reservation>>> {
+        self.free_team_memory(team, resources.memory).await;
+        let Some(_alone) = self.admit_more(team, Usage::of_new(resources)).await? else { return Ok(None) };
+        let reservation = Arc::new(Reservation(team.clone(), resources));
+        self.teams.reservations.lock().push(Arc::downgrade(&reservation));
+        Ok(Some(reservation))
     }
 
     /// Fails unless the team may hold that much more. Until the guard is dropped nothing else of it is admitted, so the
@@ -86,7 +134,7 @@ impl Engine {
         }
         let alone = self.quota_locks.lock(team.id.clone()).await;
         let used = match more.sandboxes + more.disk.0 {
-            0 => self.usage_of_running(&team.id),
+            0 => self.usage_in_memory(&team.id),
             _ => self.usage(&team).await?,
         };
         for (((most, show, advice), more), used) in limited().zip(used.amounts()) {

@@ -133,7 +133,11 @@ impl Engine {
             team.secrets.insert(secret.name.clone(), secret.clone());
             Ok((secret, vec![event]))
         };
-        self.change_team(&caller.team, set).await
+        let secret = self.change_team(&caller.team, set).await?;
+        if secret.version > 1 {
+            self.await_store(store::of_team(&caller.team)).await?;
+        }
+        Ok(secret)
     }
 
     pub async fn remove_secret(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<()> {

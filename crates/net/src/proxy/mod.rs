@@ -85,7 +85,7 @@ struct Permit {
 }
 
 struct Judge<'a> {
-    client: &'a Client,
+    client: &'a Arc<Client>,
     rules: &'a Rules,
 }
 
@@ -130,7 +130,7 @@ impl Judge<'_> {
             to: permit.to,
             name: permit.name.clone().filter(|name| names.contains(name)),
             own: self.rules.upstream.clone(),
-            bounds: self.client.bounds.clone(),
+            client: self.client.clone(),
         }
     }
 }

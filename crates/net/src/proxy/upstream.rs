@@ -1,7 +1,7 @@
 //! The server's own connections for a sandbox: direct, or through the operator's proxy, the sandbox's, or both.
 
 use std::fmt;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -24,7 +24,8 @@ use tokio_rustls::TlsConnector;
 use tokio_socks::tcp::Socks5Stream;
 use url::Url;
 
-use crate::Bounds;
+use crate::dns;
+use crate::link::Client;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_LOGIN: usize = 255;
@@ -164,36 +165,41 @@ pub(super) struct Route {
     /// One that is known to have that address.
     pub(super) name: Option<String>,
     pub(super) own: Option<Upstream>,
-    pub(super) bounds: Arc<Bounds>,
+    pub(super) client: Arc<Client>,
 }
 
 impl Route {
     pub(super) async fn dial(&self) -> Result<Box<dyn Stream>> {
         let dial = async {
-            let Some(proxy) = &self.own else { return self.leave_for(self.to.into()).await };
-            let mut found = tokio::net::lookup_host((proxy.host.as_str(), proxy.port)).await?;
-            let address = found.find(|address| address.is_ipv4() && self.bounds.may_dial(address.ip()));
-            // A proxy of the tenant's can lead anywhere, so the operator has to allow the way to it.
-            let is_allowed = |address: &SocketAddr| match address {
-                SocketAddr::V4(to) => self.bounds.ceiling.allows(*to.ip(), to.port(), Some(&proxy.host)),
-                SocketAddr::V6(_) => false,
-            };
+            let Some(proxy) = &self.own else { return self.leave_for(self.to).await };
             let address =
-                address.filter(is_allowed).context("the sandbox's proxy has no address that it may reach")?;
+                self.find(proxy).await.context("the sandbox's proxy has no address that it may reach")?;
             let host = self.name.clone().unwrap_or_else(|| self.to.ip().to_string());
             proxy.tunnel(self.leave_for(address).await?, &host, self.to.port()).await
         };
         tokio::time::timeout(PATIENCE, dial).await.context("connecting takes too long")?
     }
 
+    /// A proxy of the tenant's can lead anywhere, so the operator has to allow the way to it.
+    async fn find(&self, Upstream { host, port, .. }: &Upstream) -> Option<SocketAddrV4> {
+        let bounds = &self.client.bounds;
+        let mut found = match host.parse() {
+            Ok(address) => vec![address],
+            Err(_) if bounds.ceiling.resolves(host) => dns::addresses_of(&self.client, host).await,
+            Err(_) => return None,
+        };
+        found.retain(|ip| bounds.may_dial((*ip).into()) && bounds.ceiling.allows(*ip, *port, Some(host)));
+        found.first().map(|address| SocketAddrV4::new(*address, *port))
+    }
+
     /// The operator's proxy is given the address, since it might resolve the name to a private one.
-    async fn leave_for(&self, to: SocketAddr) -> Result<Box<dyn Stream>> {
-        let socket = match &self.bounds.upstream {
+    async fn leave_for(&self, to: SocketAddrV4) -> Result<Box<dyn Stream>> {
+        let socket = match &self.client.bounds.upstream {
             Some(proxy) => TcpStream::connect((proxy.host.as_str(), proxy.port)).await?,
             None => TcpStream::connect(to).await?,
         };
         super::tune(&socket);
-        match &self.bounds.upstream {
+        match &self.client.bounds.upstream {
             Some(proxy) => proxy.tunnel(Box::new(socket), &to.ip().to_string(), to.port()).await,
             None => Ok(Box::new(socket)),
         }

@@ -12,7 +12,19 @@ from harness import BASE, require_isolation, sh
 from harness.server import Server
 from harness.world import World
 
-from . import copies, density, lag, lifecycle, network, operations, saves, sleepers, templates, waking
+from . import (
+    copies,
+    density,
+    lag,
+    lifecycle,
+    network,
+    opensandbox,
+    operations,
+    saves,
+    sleepers,
+    templates,
+    waking,
+)
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
 
@@ -71,6 +83,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "network": lambda scratch, stack: network.measure(
         stack.enter_context(closing(World(scratch))), alone(scratch, stack), stack
     ),
+    "opensandbox": lambda *place: opensandbox.measure(alone(*place)),
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),
     "operations": lambda scratch, _: operations.measure(scratch),

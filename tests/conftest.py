@@ -61,7 +61,9 @@ def shared_server(scratch: Path, world: World) -> Iterator[Server]:
     server.start()
     if not prepared:
         server.cli("template", "import", "base", str(BASE))
-    os.environ.update({name: value for name, value in server.env.items() if name.startswith("E2B_")})
+    os.environ.update(
+        {name: value for name, value in server.env.items() if name.startswith(("E2B_", "OPEN_SANDBOX_"))}
+    )
     yield server
     close_without_a_trace(server, scratch, before)
 

@@ -12,10 +12,11 @@ from harness import ROOT
 from harness.server import KEY, Refused, Server
 from harness.world import NAME
 
-# What each route needs. `@` is /api/sandboxes/{id}, and `envd` a request with E2B's routing headers.
+# What each route needs. `@` is /api/sandboxes/{id}, `%` is /v1/sandboxes/{id}, `envd` is a request with E2B's
+# routing headers, and `execd` and `sidecar` are OpenSandbox's two endpoints.
 NEEDS = {
     "nothing": "GET /health, GET envd/health, ANY @/proxy/{port}",
-    "any key": "GET /api/status, GET /api/openapi.json",
+    "any key": "GET /api/status, GET /api/openapi.json, POST /v1/metrics/events, ANY /mcp",
     "look": """
         GET /api/sandboxes, GET @, GET @/events, GET @/events/stream, GET @/metrics, GET @/ports/{port},
         GET @/saves, GET @/network, GET @/descendants, GET /api/secrets, GET /api/secrets/{secret},
@@ -26,7 +27,13 @@ NEEDS = {
         GET /sandboxes/{id}/logs, GET /snapshots, GET /templates, GET /v2/templates, GET /templates/{name},
         GET /v2/templates/{name}, GET /templates/{name}/builds, GET /templates/{name}/tags,
         GET /templates/aliases/{name}, GET /volumes, GET /volumes/{id}, GET /secrets, GET /secrets/{secret},
-        GET /teams""",
+        GET /teams,
+        GET /v1/sandboxes, GET %, GET %/endpoints/{port}, GET %/diagnostics/{kind}, GET %/networkpolicy,
+        GET %/credential-vault, GET %/credential-vault/{list}, GET %/credential-vault/{list}/{name},
+        GET /v1/snapshots, GET /v1/snapshots/{name}, GET /v1/templates, GET /v1/templates/{name},
+        GET execd/ping, GET execd/metrics, GET execd/metrics/watch, ANY execd/pty, ANY execd/v1/isolated/{*rest},
+        ANY execd/v1/filesystem/{*rest}, GET sidecar/policy, GET sidecar/credential-vault,
+        GET sidecar/credential-vault/{list}, GET sidecar/credential-vault/{list}/{name}""",
     "use": """
         GET @/checkpoints, GET PUT DELETE @/checkpoints/{name}, GET POST @/commands, GET @/commands/{command},
         GET @/commands/{command}/output, GET @/commands/{command}/exit, POST @/commands/{command}/input,
@@ -36,7 +43,13 @@ NEEDS = {
         PUT @/hold, POST @/pause, POST @/resume, POST @/saves, POST @/flush, GET @/services,
         GET PUT DELETE @/services/{name}, ANY @/proxy/{port}/, ANY @/proxy/{port}/{*path},
         POST /sandboxes/{id}/connect, POST /v2/sandboxes/{id}/connect, POST /sandboxes/{id}/resume,
-        POST /sandboxes/{id}/pause""",
+        POST /sandboxes/{id}/pause,
+        POST %/pause, POST %/resume, ANY %/proxy/{port}, ANY %/proxy/{port}/, ANY %/proxy/{port}/{*path},
+        POST DELETE execd/command, GET execd/command/status/{command}, GET execd/command/{command}/logs,
+        POST execd/session, DELETE execd/session/{session}, POST execd/session/{session}/run, DELETE execd/files,
+        POST execd/files/upload, GET execd/files/download, GET execd/files/info, GET execd/files/search,
+        POST execd/files/permissions, POST execd/files/mv, POST execd/files/replace,
+        POST DELETE execd/directories, GET execd/directories/list, ANY execd/code, ANY execd/code/{*rest}""",
     "manage": """
         POST /api/sandboxes, PATCH DELETE @, POST @/resize, PUT @/deadline, POST @/undelete,
         PUT DELETE @/ports/{port}, GET @/export, POST /api/imports, PATCH @/network, POST @/rotate,
@@ -53,7 +66,11 @@ NEEDS = {
         POST /v3/templates, GET /templates/{name}/files/{hash}, POST /v2/templates/{name}/builds/{build},
         GET /templates/{name}/builds/{build}/status, GET /templates/{name}/builds/{build}/logs,
         POST /sandboxes/{id}/timeout,
-        POST /volumes, DELETE /volumes/{id}, POST /secrets, POST DELETE /secrets/{secret}""",
+        POST /volumes, DELETE /volumes/{id}, POST /secrets, POST DELETE /secrets/{secret},
+        POST /v1/sandboxes, DELETE %, POST %/renew-expiration, PATCH %/metadata, POST %/snapshots,
+        PUT PATCH DELETE %/networkpolicy, POST PATCH DELETE %/credential-vault, DELETE /v1/snapshots/{name},
+        POST /v1/templates, DELETE /v1/templates/{name}, PUT PATCH DELETE sidecar/policy,
+        POST PATCH DELETE sidecar/credential-vault""",
     "administer": "DELETE @/quarantine, PATCH /api/teams/{team}, GET /api/teams/{team}/events",
     "operate": """
         POST /api/store/recover, POST /api/store/verify, POST /api/store/gc, POST /api/teams,
@@ -67,7 +84,7 @@ NEEDS = {
         GET PATCH DELETE /volumecontent/{id}/path, PUT /template-files""",
 }
 TABLE = {
-    (method, entry.split()[-1].replace("@", "/api/sandboxes/{id}")): need
+    (method, entry.split()[-1].replace("@", "/api/sandboxes/{id}").replace("%", "/v1/sandboxes/{id}")): need
     for need, entries in NEEDS.items()
     for entry in entries.split(",")
     for method in entry.split()[:-1]
@@ -85,6 +102,7 @@ BODIES: dict[str, Any] = {
 OWN = {"PUT /api/secrets/{secret}", "PUT /api/templates/{name}", "PUT /api/build-files/{hash}"}
 OWN |= {"GET /templates/{name}/files/{hash}", "GET /api/build-files/{hash}"}
 HASH = "ab" * 32
+ENDPOINTS = {"execd": 44772, "sidecar": 18080}
 
 
 def served(server: Server) -> dict[tuple[str, str], str]:
@@ -95,14 +113,20 @@ def served(server: Server) -> dict[tuple[str, str], str]:
     for file in (ROOT / "crates/api/src").rglob("*.rs"):
         text = file.read_text()
         routes = re.findall(r'\.route\(\s*"([^"]+)",\s*((?:\.?\w+\([^()]*\)\s*)+)', text)
-        assert len(routes) == len(
-            re.findall(r"\.(?:route|route_service|nest_service|fallback)\(\s*\"?/", text)
+        assert len(routes) == len(re.findall(r"(?<!self)\.(?:route|route_service|nest_service)\(", text)), (
+            file
+        )
+        is_e2b, endpoint = (
+            file.parent.name == "e2b",
+            "sidecar" if file.stem in ["policy", "vault"] else "execd",
         )
         for path, handlers in routes:
+            if is_e2b and file.stem in nests:
+                path = f"envd{path}"
+            elif file.parent.name == "opensandbox" and not re.match("/v1/(?!isolated|filesystem)", path):
+                path = endpoint + path
             for method in re.findall(r"(\w+)\([^()]*\)", handlers):
-                found[method.upper(), f"envd{path}" if file.stem in nests else path] = nests.get(
-                    file.stem, ""
-                )
+                found[method.upper(), path] = nests.get(file.stem, "")
     return found
 
 
@@ -114,6 +138,8 @@ class Walker:
         server.cli("template", "import", "hidden-template", str(root))
         server.cli("secret", "set", "hidden-secret", "--host", NAME, input=b"value")
         self.box = server.create(name="hidden-sandbox")
+        vault = {"credentials": [{"name": "a", "source": {"value": "hidden value"}}]}
+        server.http.post(f"/v1/sandboxes/{self.box.id}/credential-vault", json=vault).raise_for_status()
         self.volume = server.http.post("/volumes", json={"name": "hidden-volume"}).json()
         self.names = {
             "sandboxes": self.box.id,
@@ -124,26 +150,32 @@ class Walker:
             **dict.fromkeys(["volumes", "volumecontent"], self.volume["volumeID"]),
             **dict.fromkeys(["templates", "aliases"], "hidden-template"),
             **dict.fromkeys(["files", "build-files"], HASH),
-            **dict.fromkeys(["ports", "proxy"], "8000"),
+            **dict.fromkeys(["ports", "proxy", "endpoints"], "8000"),
+            "diagnostics": "events",
             "secrets": "hidden-secret",
             "teams": "default",
         }
 
     def ask(self, method: str, route: str, key: str | None) -> tuple[int, str]:
+        route = route.replace("{list}", "credentials")
         path = re.sub(r"([^/]+)/\{\w+\}", lambda it: f"{it[1]}/{self.names.get(it[1], 'a')}", route)
         carriers = {"Authorization": f"Bearer {key}", "X-API-Key": key or "", "X-Access-Token": key or ""}
         headers, query = carriers if key else {}, {}
         if route.startswith("envd"):
             path, headers = self.routes[method, route] + path[4:], headers | {"E2B-Sandbox-Id": self.box.id}
+        if port := ENDPOINTS.get(top := route.split("/")[0]):
+            # A token would count in place of the key.
+            headers.pop("X-Access-Token", None)
+            path = f"/v1/sandboxes/{self.box.id}/proxy/{port}{path.removeprefix(top)}"
         if re.search("(file|files|dir|directory|path)$", route):
             query = {"path": "/a"}
         if route == "/template-files":
             query = {"hash": HASH, "expiry": "9999999999", "signature": key or ""}
         body = None if method == "GET" else BODIES.get(f"{method} {route}", {})
-        url = self.server.url + path.replace("{*path}", "a")
+        url = self.server.url + re.sub(r"\{\*\w+\}", "a", path)
         request = httpx.Request(method.replace("ANY", "GET"), url, headers=headers, params=query, json=body)
         answer = self.server.http.send(request, stream=True)
-        is_endless = route.endswith("/stream") and answer.is_success
+        is_endless = route.endswith(("/stream", "/metrics/watch")) and answer.is_success
         text = "" if is_endless else answer.read().decode()
         answer.close()
         return answer.status_code, text
@@ -173,12 +205,16 @@ def test_every_route_refuses_whoever_lacks_its_right(walker: Walker, team: Serve
 
     def check(who: str, key: str | None, *expected: int, hidden: str = "") -> None:
         status, text = walker.ask(method, route, key)
-        if (expected and status not in expected) or status >= 500 or (hidden and re.search(hidden, text)):
+        if (
+            (expected and status not in expected)
+            or status in [500, 502, 503]
+            or (hidden and re.search(hidden, text))
+        ):
             wrong.append(f"{method} {route} with {who}: {status} {text[:200]}")
 
     for (method, route), need in TABLE.items():
-        names_ours = "{" in route or route == "/templates/tags"
-        names_sandbox = "sandboxes/{id}" in route
+        names_sandbox = "sandboxes/{id}" in route or route.startswith(tuple(ENDPOINTS))
+        names_ours = names_sandbox or "{" in route or route == "/templates/tags"
         if need == "nothing":
             check("no key", None, 200, 204, 308)
             continue
@@ -203,9 +239,13 @@ def test_every_route_refuses_whoever_lacks_its_right(walker: Walker, team: Serve
         if need in ["any key", "look"]:
             # A token ends in a MAC, and a key in 40 digits.
             # This server has no store.
-            status = 409 if route.endswith("/saves") else 200
+            odd = {"/saves$": 409, "^/mcp": 405, "^/v1/metrics": 204, "^execd/(pty|v1)": 501}
+            status = next((status for it, status in odd.items() if re.search(it, route)), 200)
             check(
-                "a read-only key", reader, status, hidden=r'(?i)(token|signature|key)":\s*"[^"]*[0-9a-f]{40}'
+                "a read-only key",
+                reader,
+                status,
+                hidden=r'(?i)(token|signature|key)":\s*"[^"]*[0-9a-f]{40}|hidden value',
             )
         else:
             check("a read-only key", reader, 403)

@@ -45,6 +45,18 @@ def test_drill_passes_fifty_of_fifty(server: Server) -> None:
     assert server.list(state=EVERY_STATE) == []
 
 
+def test_drill_passes_through_opensandboxs_api(server: Server) -> None:
+    code, cases, said = drill(server, "--api=opensandbox", "--runs=2", "--disk-size=512KiB")
+    assert code == 0 and "a timeout pauses" in said, said
+    assert {name: (case["passed"], case["memory_kept"]) for name, case in cases.items()} == dict.fromkeys(
+        ["pause", "reconnect", "killed"], (2, 2)
+    ) | {"receipt": (2, 0)}
+    assert server.list(state=EVERY_STATE) == []
+    # Given a URL, it calls nothing but that API.
+    assert drill(server, "--api=opensandbox", f"--url={server.url}/v1", "--runs=1", "--case=receipt")[0] == 0
+    assert [it["state"] for it in server.list(state=EVERY_STATE)] == ["removed"]
+
+
 @contextmanager
 def serving(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as listener:

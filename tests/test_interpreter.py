@@ -1,11 +1,15 @@
-"""The template code-interpreter-v1, through E2B's code interpreter SDK."""
+"""The template code-interpreter-v1, through the code interpreter SDKs of E2B and OpenSandbox."""
 
 import base64
 from collections.abc import Iterator
 
 import pytest
+from code_interpreter.sync.code_interpreter import CodeInterpreterSync
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
+from opensandbox import SandboxSync
+from opensandbox.exceptions import SandboxApiException
+from opensandbox.models.execd_sync import ExecutionHandlersSync
 
 from harness.server import Box, Server
 
@@ -153,3 +157,31 @@ def test_sandboxs_variables_last_and_an_executions_do_not(interpreter: Sandbox) 
         both = f"{show.format('COLOUR')}\n{show.format('ONCE')}"
         assert printed(interpreter, both, language, COLOUR="$green", ONCE="a\n'b") == "$green\na\n'b"
         assert printed(interpreter, both, language) == "it's red"
+
+
+def test_opensandbox_contexts_keep_their_variables_and_can_be_interrupted(
+    built: None, server: Server
+) -> None:
+    entrypoint = ["/opt/opensandbox/code-interpreter.sh"]
+    sandbox = SandboxSync.create("opensandbox/code-interpreter:v1.0.2", entrypoint=entrypoint)
+    codes = CodeInterpreterSync.create(sandbox).codes
+    context = codes.create_context("python")
+    done = codes.run("x = 6; print('語'); x * 7", context=context)
+    assert (done.logs.stdout[0].text.strip(), done.result[0].text, done.execution_count) == ("語", "42", 1)
+    assert done.complete and codes.run("x").error.name == "NameError"
+    assert codes.run("echo $((6 * 7))", language="bash").logs.stdout[0].text.strip() == "42"
+
+    stop = ExecutionHandlersSync(on_stdout=lambda _: codes.interrupt(context.id))
+    stopped = codes.run(
+        "import time; print(end='a', flush=True); time.sleep(999)", context=context, handlers=stop
+    )
+    assert (stopped.id, stopped.error.name) == (context.id, "KeyboardInterrupt")
+    assert codes.run("x", context=context).result[0].text == "6"
+    assert codes.get_context(context.id) in codes.list_contexts("python")
+    codes.delete_context(context.id)
+    codes.delete_contexts("bash")
+    assert (len(codes.list_contexts("python")), codes.list_contexts("bash")) == (1, [])
+    for language, wanted in [("java", "no kernel for 'java'"), ("python", "no interpreter runs")]:
+        with pytest.raises(SandboxApiException, match=wanted):
+            codes.create_context(language)
+        codes = CodeInterpreterSync.create(SandboxSync.create("base"), skip_health_check=True).codes

@@ -14,7 +14,7 @@ use crate::App;
 use crate::extract::{credential, header};
 use crate::refusal::{Refusal, Result};
 
-pub(crate) const API_KEY_HEADER: &str = "x-api-key";
+pub(crate) const API_KEY_HEADERS: [&str; 2] = ["x-api-key", "open-sandbox-api-key"];
 
 /// A constant parameter cannot be an enum, so these stand for [`Right`]s.
 pub(crate) const LOOK: usize = 0;
@@ -22,7 +22,8 @@ pub(crate) const USE: usize = 1;
 pub(crate) const MANAGE: usize = 2;
 pub(crate) const ADMINISTER: usize = 3;
 pub(crate) const OPERATE: usize = 4;
-const RIGHTS: [Right; 5] = [Right::Look, Right::Use, Right::Manage, Right::Administer, Right::Operate];
+pub(crate) const RIGHTS: [Right; 5] =
+    [Right::Look, Right::Use, Right::Manage, Right::Administer, Right::Operate];
 
 /// Every request has one. It is filled in when the request is let in, with when its streams have to end.
 #[derive(Debug, Clone, Default)]
@@ -76,12 +77,18 @@ impl Pass {
     }
 }
 
-/// Every API takes a key in either header.
+/// Every API takes a key in the header of any.
+pub(crate) fn given_key(headers: &HeaderMap) -> Option<&str> {
+    API_KEY_HEADERS
+        .into_iter()
+        .find_map(|name| header(headers, name))
+        .or_else(|| credential(headers, "Bearer"))
+}
+
 pub(crate) fn key_holder(headers: &HeaderMap, app: &App) -> Result<Caller> {
-    let key = header(headers, API_KEY_HEADER).or_else(|| credential(headers, "Bearer"));
     let missing =
         || Refusal::unauthorized("the API key is missing; \"hibernal env\" on the server prints it");
-    let holder = app.engine.authenticate(key.ok_or_else(missing)?);
+    let holder = app.engine.authenticate(given_key(headers).ok_or_else(missing)?);
     holder.ok_or_else(|| Refusal::unauthorized("the API key is not valid"))
 }
 

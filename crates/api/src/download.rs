@@ -14,7 +14,7 @@ use crate::extract::header;
 use crate::refusal::{Refusal, Result};
 
 /// A sandbox's files are untrusted, and must never be rendered in the server's origin.
-fn attachment(name: &str) -> [(HeaderName, String); 3] {
+pub(crate) fn attachment(name: &str) -> [(HeaderName, String); 3] {
     [
         (CONTENT_TYPE, "application/octet-stream".into()),
         (

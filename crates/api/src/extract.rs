@@ -13,6 +13,7 @@ use hibernal_engine::{Cursor, Keyed};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::refusal::{Refusal, Result};
 
@@ -50,13 +51,18 @@ pub(crate) async fn whole(body: Body) -> Result<Bytes> {
 
 /// No text at all counts as `{}`.
 pub(crate) fn parse_json<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    parse_enclosed(text, b"{}", "object")
+}
+
+/// serde would also fill a struct from an array.
+fn parse_enclosed<T: DeserializeOwned>(text: &[u8], empty: &[u8; 2], kind: &str) -> Result<T> {
     // Windows editors and shells begin a file with this mark.
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
-    let text = if text.is_empty() { b"{}" } else { text };
+    let text = if text.is_empty() { empty } else { text };
     let malformed =
         |error: &dyn std::fmt::Display| Refusal::invalid(format!("the body is malformed: {error}"));
-    if !text.starts_with(b"{") {
-        return Err(malformed(&"it must be a JSON object, in UTF-8"));
+    if !text.starts_with(&empty[..1]) {
+        return Err(malformed(&format_args!("it must be a JSON {kind}, in UTF-8")));
     }
     let mut parser = serde_json::Deserializer::from_slice(text);
     let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| malformed(&error))?;
@@ -71,6 +77,35 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Input<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         parse_json(&whole(request.into_body()).await?).map(Self)
+    }
+}
+
+/// The same, for an array.
+pub(crate) struct Items<T>(pub(crate) Vec<T>);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Items<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        parse_enclosed(&whole(request.into_body()).await?, b"[]", "array").map(Self)
+    }
+}
+
+/// Fields that are not read. Those that a newer SDK adds must not break a request.
+#[derive(Default, serde::Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Others(serde_json::Map<String, Value>);
+
+impl Others {
+    /// Refuses documented fields that would otherwise be ignored, unless they ask for nothing.
+    pub(crate) fn refuse(&self, names: &[&str]) -> Result<()> {
+        fn is_empty(value: &Value) -> bool {
+            matches!(value, Value::Null | Value::Bool(false))
+                || value.as_array().is_some_and(Vec::is_empty)
+                || value.as_object().is_some_and(|fields| fields.is_empty())
+        }
+        let asked = names.iter().find(|name| !self.0.get(**name).is_none_or(is_empty));
+        asked.map_or(Ok(()), |name| Err(Refusal::unsupported(name)))
     }
 }
 
@@ -114,4 +149,12 @@ pub(crate) fn comma_separated(values: &[String]) -> impl Iterator<Item = &str> {
 
 pub(crate) fn cursor(token: Option<String>) -> Result<Option<Cursor>> {
     token.map(|token| token.parse()).transpose().map_err(Refusal::invalid)
+}
+
+/// A filter that is a query within the query.
+pub(crate) fn metadata_pairs(query: &str) -> Result<Vec<(String, String)>> {
+    if query.split('&').any(|pair| !pair.is_empty() && !pair.contains('=')) {
+        return Err(Refusal::invalid("the metadata filter must have the form key=value&key=value"));
+    }
+    Ok(form_urlencoded::parse(query.as_bytes()).into_owned().collect())
 }

@@ -1,20 +1,21 @@
 //! Who may reach a sandbox's port. No credential of Hibernal's goes further than here.
 
 use axum::extract::Request;
-use axum::http::header::{ACCEPT, AUTHORIZATION, CACHE_CONTROL, COOKIE, HOST, ORIGIN, SET_COOKIE};
-use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use axum::http::header::{ACCEPT, CACHE_CONTROL, COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 use hibernal_engine::{Right, Sandbox, Token};
 
-use crate::access::{API_KEY_HEADER, Pass, key_holder};
+use crate::access::{API_KEY_HEADERS, Pass, key_holder};
 use crate::extract::header;
 use crate::refusal::{Refusal, Result};
-use crate::route::{OwnOrigin, Peer};
+use crate::route::{OwnOrigin, Peer, Target};
 use crate::{App, e2b, proxy};
 
 /// In a query, and as a cookie.
-pub(crate) const LINK_NAME: &str = "hibernal_token";
-const LINK_HEADER: &str = "hibernal-port-token";
+const LINK_NAME: &str = "hibernal_token";
+pub(crate) const LINK_HEADER: &str = "hibernal-port-token";
+pub(crate) const PREFIX_HEADER: &str = "x-forwarded-prefix";
 
 /// `refusal` is for a request that may not reach the port.
 pub(crate) async fn forward(
@@ -54,6 +55,42 @@ pub(crate) async fn forward(
     Pass::grant(request.extensions(), opened.lapse());
     withhold_credentials(app, request.headers_mut());
     proxy::forward(&opened, port, request).await
+}
+
+/// With a key, the sandbox can also be given by name.
+pub(crate) async fn forward_by_path(
+    app: &App,
+    Target { sandbox, port }: Target,
+    request: Request,
+) -> Result<Response> {
+    let (sandbox, refusal) = match key_holder(request.headers(), app) {
+        Ok(caller) => (app.engine.sandbox(&caller, &sandbox).await?, private_port()),
+        Err(refusal) => {
+            (app.engine.sandbox_of_any_team(&sandbox).await.map_err(|_| refusal.clone())?, refusal)
+        }
+    };
+    forward(app, sandbox, port, request, || refusal).await
+}
+
+/// Takes `/API/sandboxes/ID/proxy/PORT` off the path as it was sent, so that the sandbox's server sees the same escapes.
+pub(crate) fn strip_prefix(request: &mut Request) -> Result<()> {
+    let path = request.uri().path();
+    let (prefix, rest) = path.match_indices('/').nth(5).map_or((path, "/"), |(at, _)| path.split_at(at));
+    let rest = request.uri().query().map_or(rest.into(), |query| format!("{rest}?{query}"));
+    let malformed = || Refusal::invalid("the path is malformed");
+    let (prefix, rest) = (prefix.parse().map_err(|_| malformed())?, rest.parse().map_err(|_| malformed())?);
+    request.headers_mut().insert(PREFIX_HEADER, prefix);
+    *request.uri_mut() = rest;
+    Ok(())
+}
+
+pub(crate) fn url(app: &App, sandbox: &Sandbox, port: u16) -> String {
+    let scheme = if app.config.is_secure { "https" } else { "http" };
+    format!("{scheme}://{port}-{}.{}", sandbox.id(), app.config.domain)
+}
+
+pub(crate) fn link_url(app: &App, sandbox: &Sandbox, port: u16, token: &str) -> String {
+    format!("{}/?{LINK_NAME}={token}", url(app, sandbox, port))
 }
 
 pub(crate) fn private_port() -> Refusal {
@@ -118,16 +155,12 @@ fn take_from_cookies(headers: &mut HeaderMap) -> Vec<String> {
 }
 
 /// An application's own credentials, in the same headers, go on.
-fn withhold_credentials(app: &App, headers: &mut HeaderMap) {
+pub(crate) fn withhold_credentials(app: &App, headers: &mut HeaderMap) {
     let is_ours = |value: &HeaderValue| {
         value.to_str().is_ok_and(|text| text.split([' ', ',']).any(|word| app.engine.is_credential(word)))
     };
-    for name in [
-        AUTHORIZATION,
-        HeaderName::from_static(API_KEY_HEADER),
-        HeaderName::from_static(e2b::ACCESS_TOKEN_HEADER),
-    ] {
-        if headers.get_all(&name).iter().any(is_ours) {
+    for name in API_KEY_HEADERS.into_iter().chain(["authorization", e2b::ACCESS_TOKEN_HEADER]) {
+        if headers.get_all(name).iter().any(is_ours) {
             headers.remove(name);
         }
     }

@@ -1,4 +1,4 @@
-//! Hibernal over HTTP: the E2B API, the native API and sandboxes' ports.
+//! Hibernal over HTTP: the native API, those of E2B and OpenSandbox, MCP, and sandboxes' ports.
 //! Everything here translates; the rules are the engine's.
 
 mod access;
@@ -6,8 +6,11 @@ mod body;
 mod download;
 mod e2b;
 mod extract;
+mod form;
 mod ingress;
+pub mod mcp;
 mod native;
+mod opensandbox;
 mod proxy;
 mod refusal;
 mod route;

@@ -26,6 +26,10 @@ impl Refusal {
         Error::invalid(message).into()
     }
 
+    pub(crate) fn unsupported(what: impl std::fmt::Display) -> Self {
+        Self::invalid(format!("{what} is not supported by this server"))
+    }
+
     pub(crate) fn unauthorized(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, message)
     }
@@ -77,7 +81,7 @@ pub(crate) async fn shape<B: Serialize>(
     let refusal = match head.extensions.remove::<Refusal>() {
         Some(refusal) => refusal,
         None => {
-            let text = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+            let text = axum::body::to_bytes(body, 64 << 10).await.unwrap_or_default();
             let message = match head.status {
                 StatusCode::NOT_FOUND => "there is no such route".into(),
                 StatusCode::METHOD_NOT_ALLOWED => "the route does not take this method".into(),

@@ -13,7 +13,7 @@ use tower::ServiceExt;
 use crate::access::Pass;
 use crate::body::{answer_until_lapse, until_lapse};
 use crate::extract::header;
-use crate::{App, e2b, native};
+use crate::{App, e2b, mcp, native, opensandbox};
 
 const POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts";
 /// By these a reply changes how a browser treats its whole origin.
@@ -43,6 +43,8 @@ pub(crate) struct Routes {
     native: Router,
     control: Router,
     envd: Router,
+    opensandbox: Router,
+    mcp: Router,
 }
 
 impl Routes {
@@ -51,6 +53,8 @@ impl Routes {
             native: native::router(&app),
             control: e2b::control_router(&app),
             envd: e2b::envd_router(&app),
+            opensandbox: opensandbox::router(&app),
+            mcp: mcp::router(&app),
             app,
         }
     }
@@ -91,6 +95,8 @@ impl Routes {
             // A signed URL, which names no sandbox.
             None if path == "/files" => &self.envd,
             None if path == "/api" || path.starts_with("/api/") => &self.native,
+            None if path.starts_with("/v1/") => &self.opensandbox,
+            None if path == "/mcp" => &self.mcp,
             None => &self.control,
         };
         let Ok(response) = router.clone().oneshot(request).await;

@@ -7,8 +7,8 @@ use serde_json::to_string as json;
 use sqlx::{AnyConnection, query};
 
 use crate::model::{
-    Command, CommandId, Event, KeptOutput, NodeId, Outcome, Sandbox, SandboxId, Snapshot, SnapshotId, State,
-    SubvolumeId, Template, Volume, VolumeId,
+    Command, CommandId, Event, KeptOutput, Metadata, NodeId, Outcome, Sandbox, SandboxId, Snapshot,
+    SnapshotId, State, SubvolumeId, Template, Volume, VolumeId,
 };
 use crate::{OperationChange, Result, TeamChange, TemplateChange};
 
@@ -27,6 +27,8 @@ pub enum Change {
     DeleteTemplate(SubvolumeId),
     AddSandbox(Arc<Sandbox>),
     UpdateSandbox(Arc<Sandbox>),
+    /// Goes with an update that changes a sandbox's metadata.
+    IndexMetadata(SandboxId, Metadata),
     /// Removes the record with its commands and events.
     ForgetSandbox(SandboxId),
     AddEvent {
@@ -119,6 +121,10 @@ impl Change {
             Self::DeleteVolume(id) => query("DELETE FROM volumes WHERE id = $1").bind(id.as_str()),
             Self::DeleteTemplate(id) => query("DELETE FROM templates WHERE id = $1").bind(id.column()),
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
+            Self::IndexMetadata(id, metadata) => {
+                query("DELETE FROM sandbox_metadata WHERE sandbox = $1").bind(id.as_str()).execute(&mut *db).await?;
+                return add_metadata(db, id, metadata).await;
+            }
             Self::UpdateSandbox(sandbox) => bind_sandbox(
                 "UPDATE sandboxes SET node = $2, generation = $3, name = $4, state = $5, template = $6,
                  due_at = $7, record = $8, template_name = $9, changed_at = $10, footprint = $11 WHERE id = $1",
@@ -259,6 +265,14 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
         .bind(sandbox.footprint().0 as i64))
 }
 
+async fn add_metadata(db: &mut AnyConnection, id: &SandboxId, metadata: &Metadata) -> Result<()> {
+    for (key, value) in metadata {
+        let insert = query("INSERT INTO sandbox_metadata (sandbox, key, value) VALUES ($1, $2, $3)");
+        insert.bind(id.as_str()).bind(key).bind(value).execute(&mut *db).await?;
+    }
+    Ok(())
+}
+
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
         (id, node, generation, name, state, template, due_at, record, template_name, changed_at,
@@ -271,10 +285,7 @@ async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
         .bind(sandbox.request.as_ref().map(|request| request.key.as_str()))
         .execute(&mut *db)
         .await?;
-    for (key, value) in &sandbox.metadata {
-        let insert = query("INSERT INTO sandbox_metadata (sandbox, key, value) VALUES ($1, $2, $3)");
-        insert.bind(sandbox.id.as_str()).bind(key).bind(value).execute(&mut *db).await?;
-    }
+    add_metadata(db, &sandbox.id, &sandbox.metadata).await?;
     for (volume, _) in sandbox.volumes() {
         let insert =
             query("INSERT INTO sandbox_volumes (volume, sandbox) VALUES ($1, $2) ON CONFLICT DO NOTHING");

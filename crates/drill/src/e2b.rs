@@ -2,22 +2,19 @@
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use reqwest::{Client, Method, RequestBuilder, Response, StatusCode};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fixture::random;
+use crate::http::{POLL, TIMEOUT_SECONDS, checked, delete, insist, send};
 use crate::provider::{End, Provider, Ran, Script};
 
 const ENVD_PORT: u16 = 49983;
-/// So that a sandbox which the drill cannot remove does not run for long.
-const TIMEOUT_SECONDS: u32 = 3600;
-const POLL: Duration = Duration::from_millis(100);
 const HEADER: usize = 5;
 
 #[derive(Debug)]
@@ -58,20 +55,6 @@ struct Handle {
     domain: Option<String>,
 }
 
-async fn send(request: RequestBuilder) -> Result<Response> {
-    request
-        .send()
-        .await
-        .map_err(|error| anyhow!("the request failed: {}", anyhow::Error::from(error).root_cause()))
-}
-
-async fn checked(response: Response) -> Result<Response> {
-    match response.status() {
-        status if status.is_success() => Ok(response),
-        status => bail!("{status}: {:.300}", response.text().await.unwrap_or_default()),
-    }
-}
-
 impl E2b {
     fn handles(&self) -> MutexGuard<'_, HashMap<String, Handle>> {
         self.state.handles.lock().unwrap_or_else(PoisonError::into_inner)
@@ -82,14 +65,7 @@ impl E2b {
     }
 
     async fn post(&self, path: &str, body: Value) -> Result<Response> {
-        let mut pauses = [1, 2, 4].map(Duration::from_secs).into_iter();
-        loop {
-            let answer = send(self.api(Method::POST, path).json(&body)).await?;
-            match pauses.next().filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS) {
-                Some(pause) => tokio::time::sleep(pause).await,
-                None => return checked(answer).await,
-            }
-        }
+        checked(insist(self.api(Method::POST, path).json(&body)).await?).await
     }
 
     async fn keep(&self, answer: Response) -> Result<String> {
@@ -194,9 +170,8 @@ impl Provider for E2b {
     async fn remove(&self, id: &str) -> Result<()> {
         let path =
             if self.purges { format!("/api/sandboxes/{id}?purge=true") } else { format!("/sandboxes/{id}") };
-        let answer = send(self.api(Method::DELETE, &path)).await?;
         self.handles().remove(id);
-        if answer.status() == StatusCode::NOT_FOUND { Ok(()) } else { checked(answer).await.map(drop) }
+        delete(self.api(Method::DELETE, &path)).await
     }
 
     async fn strays(&self) -> Result<Vec<String>> {

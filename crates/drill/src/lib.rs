@@ -4,6 +4,8 @@
 
 mod e2b;
 mod fixture;
+mod http;
+mod opensandbox;
 mod provider;
 mod report;
 mod shell;
@@ -21,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::e2b::E2b;
 pub use self::fixture::Fixture;
+pub use self::opensandbox::OpenSandbox;
 pub use self::provider::Provider;
 pub use self::report::{Budgets, CaseReport, Report, Spread};
 pub use self::shell::Commands;

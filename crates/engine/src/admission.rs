@@ -214,7 +214,7 @@ pub(crate) fn check_exec(argv: &[String], env: &Env) -> Result<()> {
 }
 
 pub(crate) fn check_ports(public: &PublicPorts) -> Result<()> {
-    let PublicPorts::Only(ports) = public else { return Ok(()) };
+    let (PublicPorts::Only(ports) | PublicPorts::AllBut(ports)) = public else { return Ok(()) };
     require(!ports.contains(&0), || "there is no port 0".into())?;
     require(ports.len() <= MAX_PUBLIC_PORTS, || format!("at most {MAX_PUBLIC_PORTS} ports can be public"))
 }

@@ -19,10 +19,11 @@ use crate::model::{
 use crate::snapshots::Seed;
 use crate::teams::Reservation;
 use crate::{
-    Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, Result, Sandbox, Usage, WantedResources,
-    crash, docker, parse_duration, store,
+    Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, NewService, Result, Sandbox, Usage,
+    WantedResources, crash, docker, parse_duration, store,
 };
 
+pub const ENTRYPOINT: &str = "entrypoint";
 /// For a worker that is given none.
 const WORKER_LIFETIME: Duration = Duration::from_hours(1);
 
@@ -31,6 +32,12 @@ const WORKER_LIFETIME: Duration = Duration::from_hours(1);
 pub struct NewSandbox {
     /// A template, or else a snapshot, or a sandbox and one of its saves as `SANDBOX@POINT`.
     pub template: String,
+    /// For the record alone.
+    pub source: Option<model::Source>,
+    /// Declared as the service [`ENTRYPOINT`], by default for the user that Docker would take. If it cannot be started, there is no sandbox.
+    pub entrypoint: Option<NewService>,
+    /// Without this, a snapshot's mounts and vault are left behind.
+    pub keeps_attachments: bool,
     /// With the base template, it means the one that has Docker.
     pub docker: bool,
     /// Besides those of a snapshot.
@@ -148,7 +155,7 @@ impl Engine {
         new: NewSandbox,
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
-        let new = self.admit(caller, new)?;
+        let mut new = self.admit(caller, new)?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let claim = engine.claim_key(&caller.team, keyed, "create").await?;
@@ -160,7 +167,20 @@ impl Engine {
                 tokio::try_join!(engine.seed_or_build(&caller, &new.template), engine.require_room())?;
             let resources = engine.grant(new.resources, seed.resources).await?;
             let request = claim.as_ref().map(|claim| claim.request.clone());
-            engine.fill(Order { request, ..engine.order(caller, seed, new).await? }, resources).await
+            let entrypoint = new.entrypoint.take();
+            let order = Order { request, ..engine.order(caller, seed, new).await? };
+            let sandbox = engine.fill(order, resources).await?;
+            let user = Some(sandbox.image_user());
+            if let Some(service) = entrypoint.map(|it| NewService { user: it.user.or(user), ..it })
+                && let Err(error) = sandbox.put_service(ENTRYPOINT.into(), service).await
+            {
+                sandbox.turn().await.purge(Reason::Reverted).await?;
+                return Err(Error {
+                    kind: ErrorKind::Invalid,
+                    ..error.context("cannot start the entrypoint")
+                });
+            }
+            Ok(sandbox)
         })
         .await
     }
@@ -245,6 +265,12 @@ impl Engine {
             self.inherit_egress(&caller.team, &mut seed.egress, &found.record().egress, &mut new.egress);
             parent = Some((found, resets));
         }
+        if !new.keeps_attachments {
+            seed.mounts.clear();
+        }
+        if !new.keeps_attachments || !new.may_inherit() {
+            new.egress.vault.get_or_insert_default();
+        }
         if !new.may_inherit() {
             (seed.env, seed.memory) = (Env::new(), None);
             seed.egress.secrets.clear();
@@ -298,6 +324,7 @@ impl Engine {
             name: new.name,
             template: seed.template,
             template_name: seed.template_name,
+            source: new.source,
             profile: seed.profile,
             docker: seed.docker,
             mounts: seed.mounts,
@@ -331,6 +358,7 @@ impl Engine {
             lineage: Lineage::after(heir_of.map(|_| seed.spans).unwrap_or_default()),
             request,
             recovery: unclaimed.loss.clone(),
+            told: model::Told { boots: 1, recovery: None },
             created_at: now,
             changed_at: now,
         })

@@ -59,10 +59,12 @@ use tokio_util::task::TaskTracker;
 
 pub use self::activity::{Awake, Cause};
 pub use self::admission::{MAX_PAGE, WantedResources};
-pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, is_built_in};
-pub use self::create::{NewSandbox, Worker};
+pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, INTERPRETER_PORTS, is_built_in, is_interpreter_image};
+pub use self::create::{ENTRYPOINT, NewSandbox, Worker};
 pub use self::data_directory::ADMIN_KEY_FILE;
-pub use self::egress::{EgressChange, HeaderRules};
+pub use self::egress::{
+    Binding, BoundHeader, Credential, EgressChange, HeaderRules, Places, Substitution, Vault,
+};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::handover::once_released;
 pub use self::import::Placement;

@@ -1,12 +1,15 @@
 //! The command line of the drill, and its report as a table.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use futures_util::future::select_all;
-use hibernal_drill::{Budgets, Case, CaseReport, Commands, Drill, E2b, Fixture, Provider, Report, Spread};
+use hibernal_drill::{
+    Budgets, Case, CaseReport, Commands, Drill, E2b, Fixture, OpenSandbox, Provider, Report, Spread,
+};
 use hibernal_engine::model::Size;
 use hibernal_engine::parse_duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -19,6 +22,7 @@ use crate::print::{Format, harmless_lines, words};
 const MAX_FIXTURE: u64 = 512 << 20;
 /// A cache above this gets a larger disk than Hibernal's default.
 const USUAL_CACHE: u64 = 4 << 30;
+const HOSTED: &str = "A provider with E2B's or OpenSandbox's API";
 const OWN: &str = "Another provider's commands (for sh -c, with the sandbox's id in $ID)";
 
 #[derive(Debug, Args)]
@@ -68,14 +72,16 @@ pub(crate) struct Options {
     #[arg(long, value_name = "COMMAND", help_heading = "Your own work")]
     credential_command: Option<String>,
 
-    /// Its API, whose key is read from E2B_API_KEY [default: this Hibernal]
-    #[arg(long, help_heading = "A provider with E2B's API", conflicts_with = "create_command")]
+    #[arg(long, default_value = "e2b", help_heading = HOSTED, conflicts_with = "create_command")]
+    api: Api,
+    /// Its API, whose key is read from E2B_API_KEY or OPEN_SANDBOX_API_KEY [default: this Hibernal]
+    #[arg(long, help_heading = HOSTED, conflicts_with = "create_command")]
     url: Option<reqwest::Url>,
-    /// Where its sandboxes are reached [default: as E2B's SDKs derive it, or for plain HTTP at --url]
-    #[arg(long, value_name = "URL", help_heading = "A provider with E2B's API", requires = "url")]
+    /// For E2B, where its sandboxes are reached [default: as E2B's SDKs derive it, or for plain HTTP at --url]
+    #[arg(long, value_name = "URL", help_heading = HOSTED, requires = "url")]
     sandbox_url: Option<reqwest::Url>,
-    /// It needs git, unless there is a --fixture
-    #[arg(long, default_value = "base", help_heading = "A provider with E2B's API")]
+    /// Or for OpenSandbox an image. It needs git, unless there is a --fixture
+    #[arg(long, default_value = "base", help_heading = HOSTED)]
     template: String,
 
     /// Prints a new sandbox's id
@@ -96,6 +102,12 @@ pub(crate) struct Options {
     /// Returns once the sandbox's timeout has paused it, which adds that case
     #[arg(long, value_name = "COMMAND", help_heading = OWN, requires = "create_command")]
     timeout_command: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+enum Api {
+    E2b,
+    Opensandbox,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -123,28 +135,43 @@ impl Options {
                 };
                 self.drill(commands).await
             }
+            None if self.api == Api::Opensandbox => self.drill(self.opensandbox(location)?).await,
             None => self.drill(self.e2b(location)?).await,
         }
     }
 
+    /// `variable` holds the key of another provider.
+    fn client(&self, location: &Location, variable: &str) -> Result<Client> {
+        let Some(url) = &self.url else { return Client::new(location) };
+        ensure!(url.scheme().starts_with("http"), "--url must start with http:// or https://");
+        let key = client::variable(variable).with_context(|| format!("set {variable} to a key of {url}"))?;
+        let http = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
+        Ok(Client { http, url: plain(url), key })
+    }
+
+    fn metadata(&self) -> HashMap<String, String> {
+        let disk = (self.disk_size.0 > USUAL_CACHE).then(|| self.disk_size.0.saturating_add(USUAL_CACHE));
+        disk.map(|size| ("hibernal.disk".into(), format!("{size}B"))).into_iter().collect()
+    }
+
+    fn opensandbox(&self, location: &Location) -> Result<OpenSandbox> {
+        ensure!(self.sandbox_url.is_none(), "--sandbox-url is for E2B's API");
+        let Client { http, url, key } = self.client(location, "OPEN_SANDBOX_API_KEY")?;
+        Ok(OpenSandbox {
+            url: url.trim_end_matches("/v1").into(),
+            image: self.template.clone(),
+            metadata: self.metadata(),
+            idle: self.idle,
+            is_hibernal: self.url.is_none(),
+            state: Default::default(),
+            http,
+            key,
+        })
+    }
+
     fn e2b(&self, location: &Location) -> Result<E2b> {
-        let plain = |url: &reqwest::Url| url.as_str().trim_end_matches('/').to_owned();
-        let (http, api_url, key) = match &self.url {
-            Some(url) => {
-                ensure!(url.scheme().starts_with("http"), "--url must start with http:// or https://");
-                let key = client::variable("E2B_API_KEY")
-                    .with_context(|| format!("set E2B_API_KEY to a key of {url}"))?;
-                (
-                    reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?,
-                    plain(url),
-                    key,
-                )
-            }
-            None => Client::new(location).map(|Client { http, url, key }| (http, url, key))?,
-        };
+        let Client { http, url: api_url, key } = self.client(location, "E2B_API_KEY")?;
         let is_one_port = self.url.as_ref().is_none_or(|url| url.scheme() == "http");
-        let disk =
-            (self.disk_size.0 > USUAL_CACHE).then(|| Size(self.disk_size.0.saturating_add(USUAL_CACHE)));
         Ok(E2b {
             sandbox_url: self.sandbox_url.as_ref().map(plain).or(is_one_port.then(|| api_url.clone())),
             domain: self
@@ -155,7 +182,7 @@ impl Options {
                 .trim_start_matches("api.")
                 .into(),
             template: self.template.clone(),
-            metadata: disk.map(|size| ("hibernal.disk".into(), format!("{}B", size.0))).into_iter().collect(),
+            metadata: self.metadata(),
             purges: self.url.is_none(),
             state: Default::default(),
             http,
@@ -165,10 +192,14 @@ impl Options {
     }
 
     fn cases(&self) -> Result<Vec<Case>> {
-        let has_timeout = self.create_command.is_none() || self.timeout_command.is_some();
+        let for_timeout = match (self.api, &self.create_command, &self.timeout_command) {
+            (Api::Opensandbox, ..) => Some("an API in which a timeout pauses"),
+            (_, Some(_), None) => Some("--timeout-command"),
+            _ => None,
+        };
         let all = [
             (Choice::Pause, Case::Pause, None),
-            (Choice::Timeout, Case::Timeout, (!has_timeout).then_some("--timeout-command")),
+            (Choice::Timeout, Case::Timeout, for_timeout),
             (Choice::Reconnect, Case::Reconnect, None),
             (Choice::Killed, Case::Killed, None),
             (Choice::Receipt, Case::Receipt, None),
@@ -283,6 +314,10 @@ impl Options {
         );
         Ok(())
     }
+}
+
+fn plain(url: &reqwest::Url) -> String {
+    url.as_str().trim_end_matches('/').into()
 }
 
 fn pack(directory: &Path) -> Result<Vec<u8>> {

@@ -213,6 +213,7 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
         ("undelete until", sandbox.purge_at.map(time)),
         ("outbound", (!sandbox.outbound).then(|| "off".into())),
         ("public ports", ports.map_or(Some("all".into()), listed)),
+        ("but private", listed(sandbox.private_ports.iter().map(u16::to_string).collect())),
         ("metadata", listed(sandbox.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect())),
         ("saved", sandbox.save_lag_seconds.map(saved)),
         ("saves fail", sandbox.save_failure.clone()),

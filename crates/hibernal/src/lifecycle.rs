@@ -347,6 +347,7 @@ impl Command {
                 wake_on_access,
             } => {
                 let settings = Settings {
+                    metadata: None,
                     idle_seconds: idle,
                     retention_seconds: retention,
                     max_age_seconds: max_age,

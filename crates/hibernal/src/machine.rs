@@ -89,6 +89,7 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
 
 pub(crate) async fn env(client: &Client) -> Result<()> {
     let status: ServerStatus = client.get(&["status"]).fetch().await?;
+    let scheme = client.url.split_once(':').unwrap_or_default().0.to_ascii_lowercase();
     let exports = [
         ("HIBERNAL_URL", &client.url),
         ("HIBERNAL_API_KEY", &client.key),
@@ -98,6 +99,9 @@ pub(crate) async fn env(client: &Client) -> Result<()> {
         ("E2B_VOLUME_API_URL", &client.url),
         ("E2B_DOMAIN", &status.domain),
         ("E2B_API_KEY", &client.key),
+        ("OPEN_SANDBOX_DOMAIN", &client.url),
+        ("OPEN_SANDBOX_PROTOCOL", &scheme),
+        ("OPEN_SANDBOX_API_KEY", &client.key),
     ];
     exports
         .into_iter()

@@ -13,6 +13,7 @@ mod inspect;
 mod lifecycle;
 mod logs;
 mod machine;
+mod mcp;
 mod operations;
 mod print;
 mod saves;
@@ -76,6 +77,8 @@ enum Remote {
     Status(print::Format),
     /// Print the exports that point this CLI and the SDKs at the server
     Env,
+    /// Serve an MCP client on standard input and output
+    Mcp,
     #[command(flatten)]
     Lifecycle(lifecycle::Command),
     /// Run a command, passing its input, output and exit code through
@@ -180,6 +183,7 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Shell(shell) => return shell.run(client).await,
         Remote::Status(format) => machine::status(client, format).await?,
         Remote::Env => machine::env(client).await?,
+        Remote::Mcp => mcp::serve(client).await?,
         Remote::Lifecycle(command) => command.run(client).await?,
         Remote::Logs(command) => return command.run(client).await,
         Remote::Checkpoint(command) => return command.run(client).await,

@@ -26,6 +26,8 @@ pub struct CommandSpec {
     /// The sandbox's variables. The command's own `env` wins over them.
     pub sandbox_env: Env,
     pub env: Env,
+    /// The variables in this file, if there is one, come between those two.
+    pub env_file: Option<String>,
     pub cwd: Option<String>,
     pub user: Option<String>,
     pub tag: Option<String>,

@@ -23,6 +23,8 @@ pub enum FileOp {
     MakeDir,
     /// `<- Reply<Entry>`
     Move { to: String },
+    /// `<- Reply<Entry>`. It follows links.
+    Change(Permissions),
     /// `<- Reply<()>`
     Remove,
     /// `<- Reply<Option<Entry>>`, depth first in name order, ending with `None`.
@@ -37,6 +39,15 @@ pub enum FileOp {
     Unpack,
     /// `<- Reply<()>` once armed, then `Reply<Vec<FileEvent>>`: unasked, or for each frame if `polled`.
     Watch { recursive: bool, entries: bool, polled: bool },
+}
+
+/// What is absent stays as it is.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Permissions {
+    pub mode: Option<u32>,
+    /// A name or a number, as the group is.
+    pub owner: Option<String>,
+    pub group: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -114,5 +114,5 @@ class Contexts:
         return context
 
     async def remove(self, context: Context) -> None:
-        del self._by_id[context.id]
+        self._by_id.pop(context.id, None)
         await context.close()

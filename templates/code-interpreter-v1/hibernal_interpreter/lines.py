@@ -5,7 +5,7 @@ from typing import Any
 
 Line = dict[str, Any]
 
-_FORMATS = {
+FORMATS = {
     "text/plain": "text",
     "text/html": "html",
     "text/markdown": "markdown",
@@ -42,8 +42,8 @@ def translate(kind: str, content: dict[str, Any]) -> Line | None:
 
 
 def _result(bundle: dict[str, Any], is_main: bool) -> Line:
-    line = {_FORMATS[mime]: value for mime, value in bundle.items() if mime in _FORMATS}
-    if extra := {mime: value for mime, value in bundle.items() if mime not in _FORMATS}:
+    line = {FORMATS[mime]: value for mime, value in bundle.items() if mime in FORMATS}
+    if extra := {mime: value for mime, value in bundle.items() if mime not in FORMATS}:
         line["extra"] = extra
     # Clients expect a string's text without the quotes of its repr.
     text = line.get("text")

@@ -3,10 +3,10 @@
 import asyncio
 import signal
 
-from .api import application
-from .contexts import Contexts
+from tornado.web import Application
 
-PORT = 49999
+from . import e2b, opensandbox
+from .contexts import Contexts
 
 
 async def serve() -> None:
@@ -15,7 +15,9 @@ async def serve() -> None:
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     contexts, warm = Contexts(), asyncio.Event()
     # It listens first, so that after a boot an early request waits for the kernel and is not refused.
-    application(contexts, warm).listen(PORT, "127.0.0.1")
+    for api in (e2b, opensandbox):
+        application = Application(api.routes(), contexts=contexts, warm=warm, log_function=lambda _: None)
+        application.listen(api.PORT, "127.0.0.1")
     try:
         await contexts.default("python").warm_up()
         warm.set()

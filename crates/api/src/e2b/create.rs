@@ -1,17 +1,17 @@
 //! E2B's request for a new sandbox, and its defaults.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use hibernal_engine::model::{DeadlineAction, Depth, Ingress, Metadata, PublicPorts, Size, TimeLimits, Wake};
 use hibernal_engine::protocol::Env;
 use hibernal_engine::{NewMount, NewSandbox, NewSource, WantedResources};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::ENVD_PORT;
 use super::network::Egress;
 use crate::Config;
+use crate::extract::Others;
 use crate::refusal::{Refusal, Result};
 
 #[derive(Deserialize)]
@@ -57,26 +57,6 @@ struct Network {
     https_ports: Option<BTreeSet<u16>>,
     #[serde(flatten)]
     egress: Egress,
-}
-
-/// Fields that are not read. Those that a newer SDK adds must not break a request.
-#[derive(Default, Deserialize)]
-#[serde(transparent)]
-struct Others(BTreeMap<String, Value>);
-
-impl Others {
-    /// Refuses documented fields that would otherwise be ignored, unless they ask for nothing.
-    fn refuse(&self, names: &[&str]) -> Result<()> {
-        fn is_empty(value: &Value) -> bool {
-            value.is_null()
-                || value.as_array().is_some_and(Vec::is_empty)
-                || value.as_object().is_some_and(|fields| fields.is_empty())
-        }
-        match names.iter().find(|name| !self.0.get(**name).is_none_or(is_empty)) {
-            Some(name) => Err(Refusal::invalid(format!("{name} is not supported by this server"))),
-            None => Ok(()),
-        }
-    }
 }
 
 pub(super) fn seconds(count: u32) -> Duration {
@@ -131,6 +111,9 @@ impl Create {
         };
         Ok(NewSandbox {
             template: bare_name(&self.template).into(),
+            source: None,
+            entrypoint: None,
+            keeps_attachments: true,
             docker: false,
             mounts: self.volume_mounts.into_iter().flatten().map(mount).collect(),
             name: None,

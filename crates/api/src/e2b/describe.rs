@@ -20,7 +20,7 @@ pub(super) fn time(at: Timestamp) -> String {
 }
 
 /// Joins objects, leaving out the fields of `optional` that are null.
-pub(super) fn with(mut object: Value, optional: Value) -> Value {
+pub(crate) fn with(mut object: Value, optional: Value) -> Value {
     if let (Some(object), Value::Object(optional)) = (object.as_object_mut(), optional) {
         object.extend(optional.into_iter().filter(|(_, value)| !value.is_null()));
     }
@@ -80,7 +80,7 @@ pub(super) fn detail(app: &App, sandbox: &Sandbox) -> Value {
         "allowInternetAccess": record.egress.policy.allows_rest,
         "network": super::network::describe(sandbox),
         "lifecycle": {
-            "onTimeout": if record.on_deadline == DeadlineAction::Remove { "kill" } else { "pause" },
+            "onTimeout": if matches!(record.on_deadline, DeadlineAction::Pause(_)) { "pause" } else { "kill" },
             "autoResume": record.wake != Wake::Never,
         },
         "pauseMode": match record.state {

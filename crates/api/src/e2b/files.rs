@@ -1,21 +1,15 @@
 //! envd's `/files`: downloads and uploads, by token or by signed URL.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use axum::Json;
 use axum::extract::{FromRequestParts, Request};
-use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
 use axum::response::Response;
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use bytes::Bytes;
 use constant_time_eq::constant_time_eq;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use hibernal_engine::protocol::{FileMetadata, WriteOptions};
-use hibernal_engine::{Error, Files, Token};
+use hibernal_engine::{Files, Token};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -24,13 +18,10 @@ use sha2::{Digest, Sha256};
 use super::{find, opened_with};
 use crate::access::let_in;
 use crate::body::Upload;
-use crate::extract::{Query, header};
+use crate::extract::Query;
+use crate::form::{self, Form};
 use crate::refusal::{Refusal, Result};
 use crate::{App, body, download};
-
-const MAX_PARTS: usize = 10_000;
-/// How much of a form may go by without any of it being a file's contents.
-const MAX_OVERHEAD: usize = 4 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -100,11 +91,10 @@ pub(super) async fn download(grant: Grant, headers: HeaderMap) -> Result<Respons
 
 pub(super) async fn upload(grant: Grant, request: Request) -> Result<Json<Vec<Value>>> {
     let writer = Writer { files: grant.files, metadata: metadata(request.headers()) };
-    let kind = header(request.headers(), CONTENT_TYPE).filter(|kind| kind.starts_with("multipart/"));
-    let boundary = kind.map(multer::parse_boundary).transpose().map_err(malformed)?;
+    let boundary = form::boundary(request.headers())?;
     let data = body::upload(request)?;
     Ok(Json(match boundary {
-        Some(boundary) => writer.write_form(&grant.path, data, boundary).await?,
+        Some(boundary) => writer.write_form(&grant.path, Form::new(data, boundary)).await?,
         None => vec![writer.write(&grant.path, data).await?],
     }))
 }
@@ -115,32 +105,11 @@ fn metadata(headers: &HeaderMap) -> FileMetadata {
     pairs.map(|(key, value)| (key.into(), String::from_utf8_lossy(value.as_bytes()).into())).collect()
 }
 
-fn malformed(error: multer::Error) -> Error {
-    match error {
-        multer::Error::StreamReadFailed(cause) => Error::invalid(cause.to_string()),
-        error => Error::invalid(format!("the form is malformed: {error}")),
-    }
-}
-
 /// Undoes what the SDKs' HTTP libraries do to fit a path into a part's header.
 fn unescape(file_name: &str) -> String {
     [("\\\\", "\\"), ("%22", "\""), ("%0A", "\n"), ("%0D", "\r")]
         .into_iter()
         .fold(file_name.into(), |name: String, (escape, character)| name.replace(escape, character))
-}
-
-/// multer keeps all that it can read without waiting, and a part's header however long it is. It also calls a
-/// form incomplete if the first bytes and the end arrive together on its second look.
-fn paced(data: Upload, unaccounted: Arc<AtomicUsize>) -> impl Stream<Item = hibernal_engine::Result<Bytes>> {
-    data.chain(stream::iter([Ok(Bytes::new())])).and_then(move |chunk| {
-        let within_bounds = unaccounted.fetch_add(chunk.len(), Ordering::Relaxed) <= MAX_OVERHEAD;
-        async move {
-            tokio::task::yield_now().await;
-            within_bounds
-                .then_some(chunk)
-                .ok_or_else(|| Error::invalid("the form has over 4 MiB that is no file"))
-        }
-    })
 }
 
 struct Writer {
@@ -149,11 +118,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn write(
-        &self,
-        path: &str,
-        data: impl Stream<Item = hibernal_engine::Result<Bytes>>,
-    ) -> Result<Value> {
+    async fn write(&self, path: &str, data: Upload) -> Result<Value> {
         if path.is_empty() {
             return Err(Refusal::invalid("the upload names no path"));
         }
@@ -167,28 +132,19 @@ impl Writer {
         Ok(written)
     }
 
-    async fn write_form(&self, path: &str, data: Upload, boundary: String) -> Result<Vec<Value>> {
-        let unaccounted = Arc::new(AtomicUsize::new(0));
-        let data = paced(data, unaccounted.clone());
-        let (mut form, mut written) = (multer::Multipart::new(data, boundary), Vec::new());
-        while let Some(part) = form.next_field().await.map_err(malformed)? {
+    async fn write_form(&self, path: &str, mut form: Form) -> Result<Vec<Value>> {
+        let mut written = Vec::new();
+        while let Some(part) = form.next().await? {
             if part.name() != Some("file") {
                 continue;
             }
             let path = match (path, written.len()) {
-                ("", MAX_PARTS) => {
-                    return Err(Refusal::invalid(format!("an upload has at most {MAX_PARTS} files")));
-                }
                 ("", _) => unescape(part.file_name().unwrap_or_default()),
                 (path, 0) => path.into(),
                 _ => return Err(Refusal::invalid("several files cannot be uploaded to one path")),
             };
-            let contents = part.map_err(malformed).inspect(|_| unaccounted.store(0, Ordering::Relaxed));
-            written.push(self.write(&path, contents).await?);
+            written.push(self.write(&path, form.contents(part)?).await?);
         }
-        match written.is_empty() {
-            true => Err(Refusal::invalid("the form has no part named \"file\"")),
-            false => Ok(written),
-        }
+        Ok(written)
     }
 }

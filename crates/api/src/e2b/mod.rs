@@ -26,6 +26,7 @@ use hibernal_engine::{ErrorKind, Sandbox, Token};
 use serde_json::{Value, json};
 use tower_http::cors::CorsLayer;
 
+pub(crate) use self::describe::with;
 pub(crate) use self::envd::router as envd_router;
 use crate::extract::header;
 use crate::refusal::{Refusal, Result, shape};
@@ -81,7 +82,7 @@ fn sandbox_error(refusal: Refusal, id: Option<&str>) -> (StatusCode, Value) {
 
 pub(crate) fn opened_with(sandbox: &Sandbox, token: Token, headers: &HeaderMap) -> Option<Sandbox> {
     let name = match token {
-        Token::Access => ACCESS_TOKEN_HEADER,
+        Token::Access | Token::Egress => ACCESS_TOKEN_HEADER,
         Token::Traffic => TRAFFIC_TOKEN_HEADER,
     };
     sandbox.opened_with(token, header(headers, name)?)

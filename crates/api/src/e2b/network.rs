@@ -81,6 +81,7 @@ impl Egress {
             policy: (is_given || allows_internet == Some(false)).then_some(policy),
             resolvers: self.dns_servers,
             secrets: None,
+            vault: None,
             headers: self.rules.map(|rules| rules.into_iter().map(headers_of).collect()),
             proxy: self.egress_proxy.map(proxy_of),
         })
@@ -122,7 +123,7 @@ pub(super) fn describe(sandbox: &Sandbox) -> Value {
         with(json!({ "address": proxy.address }), json!({ "username": proxy.username, "tls": tls }))
     });
     let always = json!({
-        "allowPublicTraffic": ingress.public_ports == PublicPorts::All,
+        "allowPublicTraffic": !matches!(ingress.public_ports, PublicPorts::Only(_)),
         "exposeLocalhostPorts": ingress.loopback_ports,
     });
     let optional = json!({

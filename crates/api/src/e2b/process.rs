@@ -112,6 +112,7 @@ async fn start(session: Session, pace: Pace, Opening(request): Opening<Start>) -
             (None, _) => protocol::Input::Pipe,
         },
         timeout: pace.timeout.map(|timeout| (timeout, Scope::Process)),
+        ..NewCommand::default()
     };
     Ok(events(session.sandbox.start(command, Until::Close).await?, pace))
 }

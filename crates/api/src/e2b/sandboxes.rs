@@ -16,7 +16,7 @@ use super::create::{Create, depth, resources, retention, seconds};
 use super::{describe, network};
 use crate::App;
 use crate::access::{Key, LOOK, Named, USE};
-use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable, comma_separated, cursor};
+use crate::extract::{DEFAULT_PAGE, Input, Query, Retriable, comma_separated, cursor, metadata_pairs};
 use crate::refusal::{Refusal, Result};
 
 pub(super) fn routes() -> Router<App> {
@@ -87,13 +87,8 @@ impl Listing {
 
 /// The SDKs escape each key and value, then build a query from them, and that goes into the real query.
 fn metadata_filter(query: &str) -> Result<Vec<(String, String)>> {
-    if query.split('&').any(|pair| !pair.is_empty() && !pair.contains('=')) {
-        return Err(Refusal::invalid("the metadata filter must have the form key=value&key=value"));
-    }
     let unescape = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    Ok(form_urlencoded::parse(query.as_bytes())
-        .map(|(key, value)| (unescape(&key), unescape(&value)))
-        .collect())
+    Ok(metadata_pairs(query)?.iter().map(|(key, value)| (unescape(key), unescape(value))).collect())
 }
 
 async fn list(

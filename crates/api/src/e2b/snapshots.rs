@@ -106,10 +106,7 @@ async fn fork(
     let sandbox = sandbox.present()?;
     sandbox.require_running().map_err(|error| Refusal::new(StatusCode::CONFLICT, error.message))?;
     let timeout = Some(seconds(request.timeout.unwrap_or(15)));
-    let forks = sandbox.fork(
-        Fork { count: request.count.unwrap_or(1), memory: None, timeout, lifetime: None, worker: None },
-        keyed,
-    );
+    let forks = sandbox.fork(Fork { count: request.count.unwrap_or(1), timeout, ..Fork::default() }, keyed);
     let results = forks.await?.into_iter().map(|fork| match fork.map_err(Refusal::from) {
         Ok(fork) => json!({ "sandbox": describe::handle(&app, &fork) }),
         Err(refusal) => json!({ "error": super::error(refusal.status, &refusal.message).1 }),

@@ -66,6 +66,7 @@ impl Family {
                 memory,
                 disk,
                 state,
+                description: Value::Null,
                 created_at,
                 changed_at: created_at,
             };

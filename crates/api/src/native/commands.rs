@@ -63,13 +63,13 @@ async fn run_command(
         env: request.env,
         cwd: request.cwd,
         user: request.user,
-        tag: None,
         input: match request.terminal {
             Some(terminal) => protocol::Input::Terminal(terminal.into()),
             None if request.stdin => protocol::Input::Pipe,
             None => protocol::Input::Null,
         },
         timeout: request.timeout_seconds.map(|seconds| (seconds.into(), Scope::Tree)),
+        ..Default::default()
     };
     let mut attachment = sandbox.start(command, Until::Exit).await?;
     if request.detach {

@@ -34,6 +34,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa::{IntoParams, OpenApi};
 use utoipa_axum::router::OpenApiRouter;
 
+pub(crate) use self::sandboxes::{describe as describe_sandbox, translate as new_sandbox};
 use self::wire::{Interlude, Problem};
 use crate::App;
 use crate::access::AnyKey;
@@ -105,7 +106,7 @@ fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
     document
 }
 
-async fn shape_errors(response: Response) -> Response {
+pub(crate) async fn shape_errors(response: Response) -> Response {
     shape(response, PROBLEM, |refusal| (refusal.status, Problem::of(refusal))).await
 }
 

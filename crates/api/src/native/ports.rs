@@ -12,9 +12,10 @@ use utoipa_axum::routes;
 
 use super::shape_errors;
 use super::wire::{Link, NewLink, Port};
-use crate::access::{LOOK, Named, USE, key_holder};
+use crate::access::{LOOK, Named, USE};
 use crate::extract::Input;
 use crate::refusal::{Refusal, Result};
+use crate::route::Target;
 use crate::{App, ingress};
 
 pub(super) fn routes() -> OpenApiRouter<App> {
@@ -39,9 +40,7 @@ struct Which {
 }
 
 fn describe(app: &App, sandbox: &Sandbox, port: u16) -> Json<Port> {
-    let scheme = if app.config.is_secure { "https" } else { "http" };
-    let url = format!("{scheme}://{port}-{}.{}", sandbox.id(), app.config.domain);
-    Json(Port { port, public: sandbox.is_public(port), url })
+    Json(Port { port, public: sandbox.is_public(port), url: ingress::url(app, sandbox, port) })
 }
 
 /// Get a port's URL
@@ -89,7 +88,7 @@ async fn create_link(
     Input(request): Input<NewLink>,
 ) -> Result<(StatusCode, Json<Link>)> {
     let (token, expires_at) = sandbox.link(which.port, request.expires_after_seconds.into()).await?;
-    let url = format!("{}/?{}={token}", describe(&app, &sandbox, which.port).url, ingress::LINK_NAME);
+    let url = ingress::link_url(&app, &sandbox, which.port, &token);
     Ok((StatusCode::CREATED, Json(Link { url, token, expires_at })))
 }
 
@@ -100,28 +99,11 @@ async fn forward(
 ) -> Response {
     let forwarded = async {
         let Path(Which { id, port }) = which.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
-        let (sandbox, refusal) = match key_holder(request.headers(), &app) {
-            Ok(caller) => (app.engine.sandbox(&caller, &id).await?, ingress::private_port()),
-            Err(refusal) => {
-                (app.engine.sandbox_of_any_team(&id).await.map_err(|_| refusal.clone())?, refusal)
-            }
-        };
-        strip_prefix(&mut request)?;
-        ingress::forward(&app, sandbox, port, request, || refusal).await
+        ingress::strip_prefix(&mut request)?;
+        ingress::forward_by_path(&app, Target { sandbox: id, port }, request).await
     };
     match forwarded.await {
         Ok(response) => response,
         Err(refusal) => shape_errors(refusal.into_response()).await,
     }
-}
-
-/// Works on the path as it was sent, so that the sandbox's server sees the same escapes.
-fn strip_prefix(request: &mut Request) -> Result<()> {
-    let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
-    let (prefix, rest) = whole.split_at(whole.match_indices('/').nth(5).map_or(0, |(at, _)| at));
-    let malformed = || Refusal::invalid("the path is malformed");
-    let (prefix, rest) = (prefix.parse().map_err(|_| malformed())?, rest.parse().map_err(|_| malformed())?);
-    request.headers_mut().insert("x-forwarded-prefix", prefix);
-    *request.uri_mut() = rest;
-    Ok(())
 }

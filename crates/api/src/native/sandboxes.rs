@@ -38,7 +38,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
         .routes(routes!(get_metrics))
 }
 
-pub(super) async fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
+pub(crate) async fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
     let mut record = std::sync::Arc::unwrap_or_clone(sandbox.record());
     sandbox.caller().iter().for_each(|caller| caller.redact(&mut record));
     Json(Sandbox::of(&record, sandbox.saving().await))
@@ -48,7 +48,7 @@ fn wake(on_access: bool) -> Wake {
     if on_access { Wake::Always } else { Wake::Never }
 }
 
-pub(super) fn translate(request: NewSandbox) -> Result<hibernal_engine::NewSandbox> {
+pub(crate) fn translate(request: NewSandbox) -> Result<hibernal_engine::NewSandbox> {
     let mut egress = hibernal_engine::EgressChange::from(request.network);
     match (request.outbound, &egress.policy) {
         (Some(false), Some(_)) => return Err(Refusal::invalid("give either outbound: false, or rules")),
@@ -57,6 +57,9 @@ pub(super) fn translate(request: NewSandbox) -> Result<hibernal_engine::NewSandb
     }
     Ok(hibernal_engine::NewSandbox {
         template: request.template.unwrap_or_else(|| BASE_TEMPLATE.into()),
+        source: None,
+        entrypoint: None,
+        keeps_attachments: true,
         docker: request.docker,
         mounts: request.mounts.into_iter().map(Into::into).collect(),
         name: request.name,
@@ -163,9 +166,12 @@ async fn get_sandbox(Named(sandbox): Named<LOOK>) -> Result<Json<Sandbox>> {
     Ok(Json(Sandbox { disk_used_bytes: used.ok(), awake, ..describe(&sandbox).await.0 }))
 }
 
-/// Change when a sandbox sleeps, wakes and is removed, and how it is saved
+/// Change when a sandbox sleeps, wakes and is removed, how it is saved, and its metadata
 #[utoipa::path(patch, path = "/api/sandboxes/{id}", request_body = Settings, responses((status = OK, body = Sandbox)))]
 async fn change_settings(Named(sandbox): Named, Input(request): Input<Settings>) -> Result<Json<Sandbox>> {
+    if let Some(metadata) = request.metadata {
+        sandbox.change_metadata(metadata).await?;
+    }
     let change = move |limits: &mut TimeLimits| {
         let wanted = [request.idle_seconds, request.retention_seconds, request.max_age_seconds];
         for (limit, wanted) in

@@ -106,6 +106,7 @@ async fn fork(
 ) -> Result<(StatusCode, Json<Forks>)> {
     let fork = hibernal_engine::Fork {
         count: request.count.unwrap_or(1),
+        name: None,
         memory: request.memory,
         timeout: request.timeout_seconds.map(Into::into),
         lifetime: request.lifetime_seconds.map(Into::into),

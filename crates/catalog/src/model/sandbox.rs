@@ -28,6 +28,7 @@ pub struct Sandbox {
     pub name: Option<String>,
     pub template: SubvolumeId,
     pub template_name: String,
+    pub source: Option<Source>,
     /// The template's.
     pub profile: Profile,
     /// Whether it has the privileges that Docker needs.
@@ -79,6 +80,7 @@ pub struct Sandbox {
     pub request: Option<RequestKey>,
     /// The last time that processes were lost although nobody had asked for that.
     pub recovery: Option<Recovery>,
+    pub told: Told,
     pub created_at: Timestamp,
     pub changed_at: Timestamp,
 }
@@ -88,14 +90,25 @@ impl Sandbox {
     pub fn due_at(&self) -> Option<Timestamp> {
         match self.state {
             State::Removed { purge_at: at } | State::Purged { forget_at: at } => Some(at),
-            _ => {
-                let deadline =
-                    self.deadline.filter(|_| self.state == State::Running).map(|deadline| deadline.at);
-                [deadline, self.expires_at, self.too_old_at(), self.retention_ends_at()]
-                    .into_iter()
-                    .flatten()
-                    .min()
-            }
+            _ => [self.deadline_at(), self.expires_at, self.too_old_at(), self.retention_ends_at()]
+                .into_iter()
+                .flatten()
+                .min(),
+        }
+    }
+
+    /// While the deadline applies.
+    pub fn deadline_at(&self) -> Option<Timestamp> {
+        let applies = self.state == State::Running || self.on_deadline == DeadlineAction::Expire;
+        self.deadline.filter(|_| applies).map(|deadline| deadline.at)
+    }
+
+    /// An expiry that nobody could have renewed in time becomes a deadline, which the next wake sets again.
+    pub fn waive_expiry(&mut self) {
+        if self.on_deadline == DeadlineAction::Expire
+            && self.deadline_at().is_some_and(|at| at <= Timestamp::now())
+        {
+            self.on_deadline = DeadlineAction::Remove;
         }
     }
 
@@ -307,7 +320,7 @@ pub struct Resources {
     pub disk: Size,
 }
 
-/// Applies only while the sandbox runs.
+/// Applies only while the sandbox runs, unless it is an expiry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Deadline {
     pub at: Timestamp,
@@ -320,6 +333,8 @@ pub struct Deadline {
 pub enum DeadlineAction {
     Pause(Depth),
     Remove,
+    /// Removes it even while it sleeps, and no wake moves the deadline.
+    Expire,
 }
 
 /// How deep a pause goes.
@@ -365,6 +380,7 @@ pub struct Quarantine {
 #[serde(rename_all = "snake_case")]
 pub enum PublicPorts {
     All,
+    AllBut(BTreeSet<u16>),
     Only(BTreeSet<u16>),
 }
 
@@ -380,4 +396,45 @@ impl Recovery {
     pub fn now(reason: Reason, detail: Option<String>) -> Self {
         Self { at: Timestamp::now(), reason, detail, save: None }
     }
+}
+
+/// For whoever works in the sandbox. It has nothing that a read-only key may not see.
+impl std::fmt::Display for Recovery {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let cause = match self.reason {
+            Reason::HostLost => "its host was lost",
+            Reason::HostRebooted => "its host was restarted",
+            Reason::RestoreFailed => "its memory could not be restored",
+            Reason::Superseded => "another server took its place",
+            _ => "its processes died",
+        };
+        write!(formatter, "It was recovered at {:.0}, after {cause}. ", self.at)?;
+        match &self.save {
+            Some(save) => write!(formatter, "Files are as of {:.0}; later writes are lost. ", save.at)?,
+            None if self.reason == Reason::HostRebooted => {
+                formatter.write_str("Its last writes may be lost. ")?
+            }
+            None => formatter.write_str("Its files were kept. ")?,
+        }
+        formatter.write_str(match self.save.as_ref().is_some_and(|save| save.memory) {
+            true => "Its processes were kept.",
+            false => "Its processes are gone, and no command was run again.",
+        })
+    }
+}
+
+/// What a sandbox was asked to be made from, where that was not the name of a template.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Image(String),
+    Snapshot(String),
+}
+
+/// How far the agent that works in a sandbox has been told of its losses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Told {
+    pub boots: u32,
+    /// The time of the last recovery.
+    pub recovery: Option<Timestamp>,
 }

@@ -61,6 +61,8 @@ pub struct Build {
     pub memory: Option<Size>,
     pub disk: Option<Size>,
     pub state: BuildState,
+    /// What the API that has asked for it shows of that request.
+    pub description: serde_json::Value,
     pub created_at: Timestamp,
     pub changed_at: Timestamp,
 }

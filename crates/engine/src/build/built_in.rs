@@ -2,7 +2,6 @@
 
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use hibernal_image::{Recipe, Start, dockerfile};
@@ -11,14 +10,14 @@ use tokio::io::AsyncReadExt;
 
 use super::{Running, Work, job};
 use crate::data_directory::SCRATCH;
-use crate::model::{Build, BuildState, Template};
-use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
+use crate::model::Build;
+use crate::{Caller, Engine, Error, Result};
 
 pub const BASE_TEMPLATE: &str = "base";
 pub const DOCKER_TEMPLATE: &str = "docker";
-const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
-/// Below the minute after which E2B's SDKs give a request up. They repeat one that is answered "not yet".
-const FIRST_USE_PATIENCE: Duration = Duration::from_secs(45);
+pub(super) const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
+/// Where that template runs code, for OpenSandbox's SDKs and for E2B's.
+pub const INTERPRETER_PORTS: [u16; 2] = [44771, 49999];
 
 /// A Dockerfile, and a tar of the files beside it.
 macro_rules! embedded {
@@ -42,51 +41,6 @@ impl Engine {
         no_cache: bool,
     ) -> Result<Build> {
         self.launch(caller, id, Work::BuiltIn { no_cache }).await.map(|running| running.build.clone())
-    }
-
-    pub(crate) async fn build_for_first_use(
-        self: &Arc<Self>,
-        caller: &Caller,
-        name: &str,
-    ) -> Result<Template> {
-        self.saver.require_complete(format_args!("template {name:?}"))?;
-        let message = format!(
-            "template {name:?} is being built for its first use, which takes a few minutes; try again"
-        );
-        let built = tokio::time::timeout(FIRST_USE_PATIENCE, self.await_built_in(caller, name, None)).await;
-        built.unwrap_or(Err(Error::new(ErrorKind::Building, message)))
-    }
-
-    /// Joins a build of that name if there is one, other than the one that is `asking`.
-    pub(super) async fn await_built_in(
-        self: &Arc<Self>,
-        caller: &Caller,
-        name: &str,
-        asking: Option<&Running>,
-    ) -> Result<Template> {
-        let alone = self.cache_locks.lock(format!("{} {name}", caller.team)).await;
-        let is_other =
-            |running: &Arc<Running>| asking.is_none_or(|asking| asking.build.name != running.build.name);
-        let running = match (
-            self.builds.named(&caller.team, name).into_iter().find(is_other),
-            self.template(caller, name).await,
-        ) {
-            (_, Ok(template)) => return Ok(template),
-            (Some(running), _) => running,
-            (None, _) => {
-                let build = self.request_build(caller, name, Vec::new(), WantedResources::default()).await?;
-                self.launch(caller, build.id.as_str(), Work::BuiltIn { no_cache: false }).await?
-            }
-        };
-        drop(alone);
-        running.ended.cancelled().await;
-        match self.build(caller, running.build.id.as_str()).await?.state {
-            BuildState::Failed { message, .. } => Err(Error::new(
-                ErrorKind::Conflict,
-                format!("cannot build template {name:?} for its first use: {message}"),
-            )),
-            _ => self.template(caller, name).await,
-        }
     }
 }
 

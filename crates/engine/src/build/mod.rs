@@ -1,6 +1,7 @@
 //! Making templates. A build is recorded, then given its recipe, and then runs whether or not anybody listens.
 
 mod built_in;
+mod first_use;
 mod images;
 mod job;
 mod log;
@@ -21,12 +22,14 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-pub use self::built_in::{BASE_TEMPLATE, DOCKER_TEMPLATE, is_built_in};
+pub use self::built_in::{BASE_TEMPLATE, DOCKER_TEMPLATE, INTERPRETER_PORTS, is_built_in};
+pub use self::first_use::is_interpreter_image;
 use self::log::Log;
 use crate::locks::Locks;
 use crate::model::{Build, BuildId, BuildState, LogLine, TeamId};
 use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
 
+const MAX_DESCRIPTION: usize = 64 << 10;
 const KEPT_BUILDS: u32 = 1000;
 /// For each team.
 const MOST_RUNNING: usize = 64;
@@ -105,6 +108,20 @@ impl Engine {
         tags: Vec<String>,
         resources: WantedResources,
     ) -> Result<Build> {
+        self.request_described_build(caller, reference, tags, resources, Default::default()).await
+    }
+
+    pub async fn request_described_build(
+        &self,
+        caller: &Caller,
+        reference: &str,
+        tags: Vec<String>,
+        resources: WantedResources,
+        description: serde_json::Value,
+    ) -> Result<Build> {
+        crate::admission::require(description.to_string().len() <= MAX_DESCRIPTION, || {
+            format!("a template's settings have at most {} KiB", MAX_DESCRIPTION >> 10)
+        })?;
         let (name, tags) = self.admit_name(&caller.team, reference, tags).await?;
         self.grant(resources, self.default_resources()).await?;
         let (WantedResources { cpus, memory, disk }, team, now) =
@@ -119,6 +136,7 @@ impl Engine {
             memory,
             disk,
             state,
+            description,
             created_at: now,
             changed_at: now,
         };

@@ -13,7 +13,7 @@ use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::HeaderRules;
+use super::{HeaderRules, Vault};
 use crate::admission::require;
 use crate::keys::Keys;
 use crate::model::{self, Secret, SecretId, Team, TeamId};
@@ -118,6 +118,7 @@ pub(super) struct Injection {
     /// By name.
     pub(super) secrets: BTreeSet<String>,
     pub(super) headers: HeaderRules,
+    pub(super) vault: Vault,
     pub(super) teams: Arc<Teams>,
     pub(super) keys: Arc<Keys>,
     pub(super) authorities: Arc<Authorities>,
@@ -156,8 +157,9 @@ impl Injection {
 impl Injector for Injection {
     fn authority_for(&self, host: &str) -> Option<Arc<Authority>> {
         let team = self.teams.get(&self.team);
-        let gets_any =
-            self.headers_for(host).next().is_some() || self.secrets_for(&team, host).next().is_some();
+        let gets_any = self.headers_for(host).next().is_some()
+            || self.secrets_for(&team, host).next().is_some()
+            || self.vault.names(host);
         gets_any.then(|| self.authorities.open(&self.keys, &team))?
     }
 
@@ -175,23 +177,42 @@ impl Injector for Injection {
             ruled.push((name, applies.then(|| expand(value, look_up)).transpose()?));
         }
         for secret in self.secrets_for(&team, host) {
-            substitute(request, &placeholder(&team, &secret.name), &self.value_of(secret)?)
+            substitute(request, &placeholder(&team, &secret.name), &self.value_of(secret)?, Places::ALL)
                 .ok_or("the request is too long")?;
         }
-        for (name, value) in ruled {
-            let unfit = || format!("the header {name} cannot be set");
-            let name: HeaderName = name.parse().map_err(|_| unfit())?;
-            request.headers.remove(&name);
-            if let Some(value) = value {
-                request.headers.insert(name, value.parse().map_err(|_| unfit())?);
-            }
-        }
-        Ok(())
+        ruled.into_iter().try_for_each(|(name, value)| set_header(request, name, value))?;
+        self.vault.apply(host, request)
     }
 }
 
-/// In the URL, in headers, and in the login of Basic authentication.
-fn substitute(request: &mut Parts, placeholder: &str, value: &str) -> Option<()> {
+pub(super) fn set_header(
+    request: &mut Parts,
+    name: &str,
+    value: Option<String>,
+) -> std::result::Result<(), String> {
+    let unfit = || format!("the header {name} cannot be set");
+    let name: HeaderName = name.parse().map_err(|_| unfit())?;
+    request.headers.remove(&name);
+    if let Some(value) = value {
+        request.headers.insert(name, value.parse().map_err(|_| unfit())?);
+    }
+    Ok(())
+}
+
+/// The parts of a request in which a placeholder is replaced.
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct Places {
+    pub path: bool,
+    pub query: bool,
+    /// With the login of Basic authentication.
+    pub headers: bool,
+}
+
+impl Places {
+    const ALL: Self = Self { path: true, query: true, headers: true };
+}
+
+pub(super) fn substitute(request: &mut Parts, placeholder: &str, value: &str, places: Places) -> Option<()> {
     // Or a request that is all placeholders would grow a thousandfold.
     let mut left = 16_usize;
     let mut put = |text: &str, value: &str| {
@@ -200,9 +221,13 @@ fn substitute(request: &mut Parts, placeholder: &str, value: &str) -> Option<()>
     };
     if let Some(target) = request.uri.path_and_query().filter(|target| target.as_str().contains(placeholder))
     {
-        request.uri = put(target.as_str(), &utf8_percent_encode(value, IN_URL).to_string())?.parse().ok()?;
+        let (path, query) = target.as_str().split_at(target.path().len());
+        let escaped = utf8_percent_encode(value, IN_URL).to_string();
+        let mut fill =
+            |part: &str, is_wanted| if is_wanted { put(part, &escaped) } else { Some(part.into()) };
+        request.uri = (fill(path, places.path)? + &fill(query, places.query)?).parse().ok()?;
     }
-    for (name, header) in &mut request.headers {
+    for (name, header) in request.headers.iter_mut().filter(|_| places.headers) {
         let Ok(text) = header.to_str() else { continue };
         let login = text
             .split_once(' ')
@@ -231,7 +256,7 @@ mod tests {
             http::Request::get("/botHELD/x?key=HELD").header("x-key", "a HELD b").header("host", "HELD.test");
         let request = request.header(AUTHORIZATION, format!("basic {}", BASE64_STANDARD.encode("git:HELD")));
         let mut head = request.body(()).unwrap().into_parts().0;
-        substitute(&mut head, "HELD", "1:a/b&c").unwrap();
+        substitute(&mut head, "HELD", "1:a/b&c", Places::ALL).unwrap();
         assert_eq!(head.uri, "/bot1:a%2Fb%26c/x?key=1:a%2Fb%26c");
         assert_eq!(
             (&head.headers["x-key"], &head.headers["host"]),
@@ -239,7 +264,7 @@ mod tests {
         );
         assert_eq!(head.headers[AUTHORIZATION], format!("Basic {}", BASE64_STANDARD.encode("git:1:a/b&c")));
         head.headers.insert("x-key", "HELD".repeat(17).parse().unwrap());
-        assert!(substitute(&mut head, "HELD", "value").is_none());
+        assert!(substitute(&mut head, "HELD", "value", Places::ALL).is_none());
     }
 
     #[test]

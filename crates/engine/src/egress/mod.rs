@@ -1,6 +1,7 @@
 //! From what a caller asks of a sandbox's outward traffic to the rules that the network enforces.
 
 mod injection;
+mod vault;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -12,8 +13,10 @@ use hibernal_protocol::Env;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+pub use self::injection::Places;
 pub(crate) use self::injection::{Authorities, has_random_placeholder, random_placeholder};
 use self::injection::{Injection, check_header, secret_called};
+pub use self::vault::{Binding, BoundHeader, Credential, Substitution, Vault};
 use crate::admission::{check_exec, require};
 use crate::model::{
     self, Destination, Egress, Event, EventKind, NamePattern, Policy, Reason, Rule, SocksProxy, TeamId,
@@ -38,6 +41,7 @@ pub struct EgressChange {
     /// For each variable, the secret whose placeholder it holds.
     pub secrets: Option<BTreeMap<String, String>>,
     pub headers: Option<HeaderRules>,
+    pub vault: Option<Option<Vault>>,
     /// With its password.
     pub proxy: Option<Option<(SocksProxy, Option<String>)>>,
 }
@@ -53,6 +57,13 @@ impl std::fmt::Debug for EgressChange {
 struct Confidential {
     headers: HeaderRules,
     proxy_password: Option<String>,
+    vault: Option<Vault>,
+}
+
+impl Confidential {
+    fn intercepts(&self, egress: &Egress) -> bool {
+        !egress.secrets.is_empty() || !self.headers.is_empty() || self.vault.is_some()
+    }
 }
 
 impl Engine {
@@ -63,6 +74,15 @@ impl Engine {
 
     pub(crate) fn header_rules(&self, team: &TeamId, egress: &Egress) -> HeaderRules {
         self.confidential(team, egress).headers
+    }
+
+    pub(crate) fn vault(&self, team: &TeamId, egress: &Egress) -> Option<Vault> {
+        self.confidential(team, egress).vault
+    }
+
+    /// Whether the server may open some of its HTTPS requests.
+    pub(crate) fn intercepts(&self, team: &TeamId, egress: &Egress) -> bool {
+        self.confidential(team, egress).intercepts(egress)
     }
 
     /// A worker gets whatever bounds of its parent its snapshot has none of its own for.
@@ -113,7 +133,11 @@ impl Engine {
             let (proxy, password) = proxy.unzip();
             (egress.proxy, hidden.proxy_password) = (proxy, password.flatten());
         }
-        let is_needed = !hidden.headers.is_empty() || hidden.proxy_password.is_some();
+        if let Some(vault) = change.vault {
+            hidden.vault = vault.iter().try_for_each(Vault::check).map(|()| vault)?;
+        }
+        let is_needed =
+            !hidden.headers.is_empty() || hidden.proxy_password.is_some() || hidden.vault.is_some();
         egress.sealed = is_needed.then(|| self.keys.seal(team, &hidden)).transpose()?;
         if self.rules_of(team, &egress)?.injector.is_some() {
             self.authority_of(team).await?;
@@ -167,18 +191,20 @@ impl Engine {
     }
 
     pub(crate) fn rules_of(&self, team: &TeamId, egress: &Egress) -> Result<Rules> {
-        let (Confidential { headers, proxy_password }, mut policy) =
-            (self.confidential(team, egress), egress.policy.clone());
+        let (hidden, mut policy) = (self.confidential(team, egress), egress.policy.clone());
+        let (intercepts, Confidential { headers, proxy_password, vault }) =
+            (hidden.intercepts(egress), hidden);
         if policy.names().any(|(_, rule)| rule.allows()) {
             let allow =
                 |address: &Ipv4Addr| Rule::Allow(Destination { ports: DNS..=DNS, ..(*address).into() });
             policy.rules.splice(..0, egress.resolvers.iter().flatten().map(allow));
         }
         let upstream = egress.proxy.as_ref().map(|proxy| Upstream::socks(proxy, proxy_password));
-        let injection = (!headers.is_empty() || !egress.secrets.is_empty()).then(|| Injection {
+        let injection = intercepts.then(|| Injection {
             team: team.clone(),
             secrets: egress.secrets.values().cloned().collect(),
             headers,
+            vault: vault.unwrap_or_default(),
             teams: self.teams.clone(),
             keys: self.keys.clone(),
             authorities: self.authorities.clone(),

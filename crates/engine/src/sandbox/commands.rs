@@ -12,17 +12,24 @@ use hibernal_protocol::{
 };
 use jiff::Timestamp;
 
-use super::{Attachment, OPERATION_VARIABLE, Output, Sandbox, journal, output};
+use super::{Attachment, OPERATION_VARIABLE, Output, Sandbox, Transcript, journal, output};
 use crate::admission::{self, require};
 use crate::guest::Call;
 use crate::model::{Command, CommandId, Operation, Outcome, Stage};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_LABEL: usize = 4096;
+pub(super) const SIGKILL: i32 = 9;
+pub(super) const SIGTERM: i32 = 15;
+const SHELL: &str = "/bin/sh";
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct NewCommand {
     pub argv: Vec<String>,
+    /// Runs `/bin/sh` where the sandbox lacks the program.
+    pub takes_any_shell: bool,
+    /// A file in the sandbox with further variables, over which `env` wins.
+    pub env_file: Option<String>,
     /// With [`OPERATION_VARIABLE`], the command starts at most once for that key.
     pub env: Env,
     pub cwd: Option<String>,
@@ -49,7 +56,7 @@ impl NewCommand {
 pub(crate) fn substitute_for(argv: &[String]) -> Option<String> {
     let is_login_shell =
         argv.first()? == "/bin/bash" && argv[1..].iter().take(2).any(|option| option == "-l");
-    is_login_shell.then(|| "/bin/sh".into())
+    is_login_shell.then(|| SHELL.into())
 }
 
 impl Sandbox {
@@ -64,14 +71,15 @@ impl Sandbox {
     }
 
     pub(super) fn specify(&self, command: NewCommand) -> Result<CommandSpec> {
-        let NewCommand { argv, env, cwd, user, tag, input, timeout } = command;
+        let NewCommand { argv, takes_any_shell, env_file, env, cwd, user, tag, input, timeout } = command;
         let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
         let id = CommandId::random().to_string();
         let operation = env.get(OPERATION_VARIABLE).cloned();
         let profile = &self.record().profile;
         Ok(CommandSpec {
             id,
-            substitute: substitute_for(&argv),
+            substitute: substitute_for(&argv).or(takes_any_shell.then(|| SHELL.into())),
+            env_file,
             argv,
             workdir: profile.workdir.clone(),
             sandbox_env: self.env()?,
@@ -175,6 +183,28 @@ impl Sandbox {
 
     pub async fn control(&self, command: Selector, action: Control) -> Result<()> {
         self.guest().await?.call(&Request::Control { command, action }).await
+    }
+
+    /// Asks all that a command has started to end, and kills what has not after `grace`. It does not wait for that.
+    pub async fn terminate(&self, command: Selector, grace: Duration) -> Result<()> {
+        let guest = self.guest().await?;
+        let signal = |signal| Request::Control {
+            command: command.clone(),
+            action: Control::Signal { signal, scope: Scope::Tree },
+        };
+        let (kill, ()) = (signal(SIGKILL), guest.call(&signal(SIGTERM)).await?);
+        tokio::spawn(async move {
+            tokio::time::sleep(grace).await;
+            // It fails only if nothing is left.
+            drop(guest.call::<()>(&kill).await);
+        });
+        Ok(())
+    }
+
+    /// What is kept of a command's output from `offset` on, with its streams merged. It waits for nothing.
+    pub async fn transcript(&self, id: &str, offset: u64) -> Result<Transcript> {
+        let attachment = self.attach(Selector::Id(id.into()), Some(offset), Until::Now).await?;
+        Transcript::of(attachment.output, offset).await
     }
 
     /// As the guest knows them, with their variables.

@@ -29,9 +29,11 @@ pub struct NewSnapshot {
     pub expires_after: Option<Duration>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Fork {
     pub count: u32,
+    /// For a single fork.
+    pub name: Option<String>,
     /// By default memory is kept, except with Docker, and for a worker that inherits no secrets.
     pub memory: Option<bool>,
     /// By default, what the source was first given.
@@ -95,9 +97,12 @@ impl Sandbox {
         let left = |at: Timestamp| at.duration_since(Timestamp::now()).try_into().unwrap_or(Duration::ZERO);
         let new = NewSandbox {
             template: record.template_name.clone(),
+            source: record.source.clone(),
+            entrypoint: None,
+            keeps_attachments: true,
             docker: false,
             mounts: Vec::new(),
-            name: None,
+            name: fork.name.clone(),
             resources: WantedResources::default(),
             timeout: fork.timeout.or(record.deadline.map(|deadline| deadline.timeout)),
             on_deadline: record.on_deadline,

@@ -17,11 +17,11 @@ use crate::{Error, ErrorKind, Result, Usage, crash};
 const EPITAPH: Duration = Duration::from_hours(7 * 24);
 
 impl Sandbox {
-    /// Sets, moves or clears the deadline of a running sandbox.
+    /// Sets, moves or clears the deadline of a running sandbox, or the expiry of any.
     pub async fn set_timeout(&self, timeout: Option<Duration>, action: Option<DeadlineAction>) -> Result<()> {
         self.transition(move |turn| async move {
             let mut record = turn.draft()?;
-            if timeout.is_some() {
+            if timeout.is_some() && action.unwrap_or(record.on_deadline) != DeadlineAction::Expire {
                 turn.require_running()?;
             }
             let first = record.deadline.map(|deadline| deadline.timeout);
@@ -60,6 +60,7 @@ impl Sandbox {
             if !turn.engine.holds(record.disk).await? {
                 record.state = State::Archived;
             }
+            record.waive_expiry();
             if record.too_old_at().is_some_and(|at| at <= Timestamp::now()) {
                 // Under a ceiling it starts again from now.
                 let age = Timestamp::now().duration_since(record.created_at).unsigned_abs();
@@ -114,10 +115,13 @@ impl Sandbox {
                 _ if passed(record.too_old_at()) => turn.end(false, Reason::MaxAge).await,
                 _ if passed(record.retention_ends_at()) => turn.end(false, Reason::RetentionEnded).await,
                 (_, DeadlineAction::Pause(depth)) => turn.sleep(depth, Reason::Deadline).await.map(drop),
-                (_, DeadlineAction::Remove) if due <= turn.engine.started_at => {
+                _ if due <= turn.engine.started_at => {
+                    let mut waived = turn.draft()?;
+                    waived.waive_expiry();
+                    turn.save(waived, Vec::new()).await?;
                     turn.sleep(Depth::Frozen, Reason::DeadlineDuringOutage).await.map(drop)
                 }
-                (_, DeadlineAction::Remove) => turn.end(false, Reason::Deadline).await,
+                _ => turn.end(false, Reason::Deadline).await,
             }
         })
         .await

@@ -22,6 +22,8 @@ const MAX_FILE_METADATA: usize = 4096;
 pub struct Files {
     sandbox: Sandbox,
     user: Option<String>,
+    /// Where relative paths start, if not in the user's home.
+    base: Option<String>,
 }
 
 pub type Download = BoxStream<'static, Result<Bytes>>;
@@ -34,7 +36,7 @@ pub struct WatchOptions {
 
 impl Sandbox {
     pub fn files(&self, user: Option<String>) -> Files {
-        Files { sandbox: self.clone(), user: user.or(self.record().profile.user.clone()) }
+        Files { sandbox: self.clone(), user: user.or(self.record().profile.user.clone()), base: None }
     }
 }
 
@@ -44,19 +46,41 @@ fn check_path(path: &str) -> Result<()> {
     })
 }
 
+fn check_mode(mode: Option<u32>) -> Result<()> {
+    require(mode <= Some(0o7777), || "a mode is at most 7777 in octal".into())
+}
+
 impl Files {
-    fn request(&self, path: &str, op: FileOp) -> Result<FileRequest> {
-        let workdir = self.sandbox.record().profile.workdir.clone().filter(|_| path.is_empty());
-        check_path(path).map(|()| FileRequest {
-            user: self.user.clone(),
-            path: workdir.unwrap_or(path.into()),
-            op,
+    /// Makes a relative path mean what it means to a command.
+    pub fn in_workdir(self) -> Self {
+        Self { base: self.sandbox.record().profile.workdir.clone(), ..self }
+    }
+
+    fn locate(&self, path: &str) -> Result<String> {
+        check_path(path)?;
+        Ok(match (&self.base, path.chars().next()) {
+            (_, None) => self.sandbox.record().profile.workdir.clone().unwrap_or_default(),
+            (None, _) | (_, Some('/' | '~')) => path.into(),
+            (Some(base), _) => format!("{}/{path}", base.trim_end_matches('/')),
         })
+    }
+
+    fn request(&self, path: &str, op: FileOp) -> Result<FileRequest> {
+        Ok(FileRequest { user: self.user.clone(), path: self.locate(path)?, op })
     }
 
     async fn begin(&self, path: &str, op: FileOp) -> Result<Call> {
         let request = Request::File(self.request(path, op)?);
         self.sandbox.guest().await?.begin(&request).await
+    }
+
+    pub(super) fn as_user(&self, user: String) -> Self {
+        self.sandbox.files(Some(user))
+    }
+
+    pub async fn change(&self, path: &str, wanted: hibernal_protocol::Permissions) -> Result<Entry> {
+        check_mode(wanted.mode)?;
+        self.begin(path, FileOp::Change(wanted)).await?.reply().await
     }
 
     pub async fn stat(&self, path: &str) -> Result<Entry> {
@@ -69,8 +93,7 @@ impl Files {
     }
 
     pub async fn rename(&self, from: &str, to: &str) -> Result<Entry> {
-        check_path(to)?;
-        self.begin(from, FileOp::Move { to: to.into() }).await?.reply().await
+        self.begin(from, FileOp::Move { to: self.locate(to)? }).await?.reply().await
     }
 
     /// Removes a directory with all in it. A missing path is no error.
@@ -81,10 +104,22 @@ impl Files {
     }
 
     pub async fn list(&self, path: &str, depth: u32) -> Result<Vec<Entry>> {
+        self.find(path, depth, &|_| true).await
+    }
+
+    pub async fn find(
+        &self,
+        path: &str,
+        depth: u32,
+        is_wanted: &(dyn Fn(&Entry) -> bool + Sync),
+    ) -> Result<Vec<Entry>> {
         let mut found =
             std::pin::pin!(self.begin(path, FileOp::List { depth: depth.max(1) }).await?.replies::<Entry>());
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while let Some(entry) = found.try_next().await? {
+            if !is_wanted(&entry) {
+                continue;
+            }
             let texts =
                 [&entry.name, &entry.path, &entry.owner, &entry.group].into_iter().chain(&entry.link_target);
             bytes += texts
@@ -122,7 +157,7 @@ impl Files {
         require(bytes <= MAX_FILE_METADATA, || {
             format!("a file's metadata has at most {MAX_FILE_METADATA} bytes")
         })?;
-        require(options.mode <= Some(0o7777), || "a mode is at most 7777 in octal".into())?;
+        check_mode(options.mode)?;
         require(options.metadata.keys().all(|key| key.len() <= 246), || {
             "a metadata key has at most 246 bytes".into()
         })?;

@@ -26,10 +26,12 @@ mod sleep;
 mod status;
 mod still;
 mod takeover;
+mod text;
 mod tokens;
 mod turn;
 mod wake;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hibernal_protocol::Env;
@@ -41,21 +43,23 @@ pub use self::copies::{Fork, NewSnapshot};
 pub use self::files::{Download, Files, WatchOptions};
 pub use self::operations::{OPERATION_VARIABLE, OperationStatus, Settlement};
 pub(crate) use self::output::attachment;
-pub use self::output::{Attachment, Output, Retry};
+pub use self::output::{Attachment, Output, Retry, Transcript};
 pub use self::quarantine::Descendants;
 pub(crate) use self::readiness::{READY_AFTER_BOOT, await_ready};
 pub use self::rewind::Point;
 pub use self::saves::Saving;
 pub(crate) use self::services::revision_of;
 pub use self::services::{NewService, ServiceStatus};
+pub use self::status::News;
 pub(crate) use self::still::Capture;
+pub use self::text::Occurrences;
 pub use self::tokens::Token;
 pub use self::wake::Resume;
 pub use crate::guest::Call as Tunnel;
 use crate::guest::Guest;
 use crate::model::{self, SandboxId, Size, State};
 use crate::registry::{Cell, Live};
-use crate::{Caller, Engine, Error, ErrorKind, Lapse, Result, Sample};
+use crate::{Caller, Engine, Error, ErrorKind, Lapse, Result, Sample, admission};
 
 #[derive(Debug, Clone)]
 pub struct Sandbox {
@@ -118,6 +122,11 @@ impl Sandbox {
         Err(Error { message: format!("{error}: {fate}"), ..error })
     }
 
+    /// Whom Docker would run its commands as.
+    pub fn image_user(&self) -> String {
+        self.record().profile.user.clone().unwrap_or_else(|| "0".into())
+    }
+
     /// The variables that every command gets.
     pub fn env(&self) -> Result<Env> {
         let record = self.record();
@@ -140,6 +149,34 @@ impl Sandbox {
 
     pub fn metrics(&self) -> Vec<Sample> {
         self.cell.live().map(|live| live.history.lock().samples.iter().copied().collect()).unwrap_or_default()
+    }
+
+    /// The memory that it uses now, and its share of its CPUs as last sampled. Both are 0 while it has no processes.
+    pub fn load(&self) -> Result<(Size, f32)> {
+        let Some(live) = self.cell.live() else { return Ok((Size(0), 0.0)) };
+        let last =
+            live.history.lock().samples.back().filter(|_| self.record().state == State::Running).copied();
+        Ok((Size(live.instance.usage()?.memory_bytes), last.map_or(0.0, |sample| sample.cpu_percent)))
+    }
+
+    /// A key without a value is removed.
+    pub async fn change_metadata(&self, change: BTreeMap<String, Option<String>>) -> Result<()> {
+        self.transition(move |turn| async move {
+            let mut record = turn.draft()?;
+            for (key, value) in change {
+                admission::require(!key.starts_with("hibernal."), || {
+                    format!("metadata {key:?} counts only at the create")
+                })?;
+                match value {
+                    Some(value) => record.metadata.insert(key, value),
+                    None => record.metadata.remove(&key),
+                };
+            }
+            admission::check_metadata(record.metadata.iter())?;
+            let index = hibernal_catalog::Change::IndexMetadata(turn.id(), record.metadata.clone());
+            turn.save(record, vec![index]).await
+        })
+        .await
     }
 
     /// For a disk that is only in the store, what it would take.

@@ -32,8 +32,16 @@ impl Sandbox {
     /// In any state. It applies to open connections too, and returns when the store knows. If it is refused, the old
     /// settings hold.
     pub async fn change_egress(&self, change: EgressChange) -> Result<()> {
+        self.edit_egress(|_| Ok(change)).await
+    }
+
+    /// The same, for a change that depends on the present settings, which nothing else changes meanwhile.
+    pub async fn edit_egress(
+        &self,
+        edit: impl FnOnce(&Self) -> Result<EgressChange> + Send + 'static,
+    ) -> Result<()> {
         self.transition(move |turn| async move {
-            let (engine, mut record) = (&turn.engine, turn.draft()?);
+            let (engine, mut record, change) = (&turn.engine, turn.draft()?, edit(&turn)?);
             let old = engine.rules(&record).unwrap_or_else(|_| hibernal_net::Rules::closed());
             record.egress = engine.admit_egress(&record.team, record.egress, change).await?;
             let live = turn.live();
@@ -48,6 +56,8 @@ impl Sandbox {
                     .keys()
                     .map(|host| format!("; headers for {host}")),
             );
+            let bindings = engine.vault(&record.team, &record.egress).unwrap_or_default().bindings;
+            detail.extend(bindings.keys().map(|name| format!("; binding {name}")));
             detail.extend(record.egress.proxy.iter().map(|proxy| format!("; through {}", proxy.address)));
             let recorded = turn
                 .announce(record, Event::now(EventKind::EgressChanged, Reason::Requested).about(detail))
@@ -74,9 +84,13 @@ impl Sandbox {
         rules
     }
 
+    pub fn vault(&self) -> Option<crate::Vault> {
+        let record = self.record();
+        self.engine.vault(&record.team, &record.egress)
+    }
+
     fn is_intercepted(&self, record: &model::Sandbox) -> bool {
-        !record.egress.secrets.is_empty()
-            || !self.engine.header_rules(&record.team, &record.egress).is_empty()
+        self.engine.intercepts(&record.team, &record.egress)
     }
 
     /// For programs that bring their own list of authorities.

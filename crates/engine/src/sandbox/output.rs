@@ -67,6 +67,49 @@ pub enum Output {
     Interrupted(Timestamp),
 }
 
+/// A stretch of a command's output, which ends with a whole character unless the command has ended.
+#[derive(Debug, Default)]
+pub struct Transcript {
+    /// Later than was asked for if some is no longer kept.
+    pub start: u64,
+    pub data: Vec<u8>,
+    pub outcome: Option<crate::model::Outcome>,
+}
+
+impl Transcript {
+    pub(super) async fn of(mut output: BoxStream<'static, Result<Output>>, start: u64) -> Result<Self> {
+        let mut all = Self { start, ..Self::default() };
+        while let Some(next) = output.try_next().await? {
+            match next {
+                // The guest is not trusted to keep to what it can hold.
+                Output::Data { .. } if all.data.len() as u64 > 16 * KEPT_BYTES => break,
+                Output::Data { data, .. } => all.data.extend(data),
+                Output::Lost { offset, length } => {
+                    all = Self { start: offset.saturating_add(length), ..Self::default() }
+                }
+                Output::Exited(exit) => all.outcome = Some(crate::model::Outcome::Ended(exit)),
+                Output::Interrupted(at) => all.outcome = Some(crate::model::Outcome::Interrupted { at }),
+            }
+        }
+        if all.outcome.is_none() {
+            all.cut_at(all.data.len());
+        }
+        Ok(all)
+    }
+
+    /// Keeps at most so many bytes, and no part of a character.
+    pub fn cut_at(&mut self, length: usize) {
+        self.data.truncate(length);
+        let last = self.data.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_begun = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
+        self.data.truncate(self.data.len() - if is_begun { last.len() } else { 0 });
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start.saturating_add(self.data.len() as u64)
+    }
+}
+
 /// It ends with the connection.
 pub(crate) async fn attachment(mut call: Call) -> Result<Attachment> {
     let Attached { id, pid, offset, exit, .. } = call.reply().await?;

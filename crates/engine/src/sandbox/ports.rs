@@ -13,6 +13,7 @@ impl Sandbox {
     pub fn is_public(&self, port: u16) -> bool {
         match &self.record().ingress.public_ports {
             PublicPorts::All => true,
+            PublicPorts::AllBut(ports) => !ports.contains(&port),
             PublicPorts::Only(ports) => ports.contains(&port),
         }
     }
@@ -28,8 +29,12 @@ impl Sandbox {
                         "this sandbox was made with all of its ports public",
                     ));
                 }
-                (PublicPorts::Only(ports), true) => drop(ports.insert(port)),
-                (PublicPorts::Only(ports), false) => drop(ports.remove(&port)),
+                (PublicPorts::Only(ports), true) | (PublicPorts::AllBut(ports), false) => {
+                    drop(ports.insert(port))
+                }
+                (PublicPorts::Only(ports), false) | (PublicPorts::AllBut(ports), true) => {
+                    drop(ports.remove(&port))
+                }
             }
             check_ports(&record.ingress.public_ports)?;
             if record.ingress == turn.record().ingress {

@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
-use hibernal_protocol::{
-    CommandSpec, Control, Env, Exit, ExitStatus, Input, Request, Scope, Selector, Until,
-};
+use hibernal_protocol::{CommandSpec, Control, Env, Exit, ExitStatus, Request, Scope, Selector, Until};
 
 use super::output::attachment;
 use super::turn::Turn;
@@ -20,15 +18,15 @@ use crate::model::{Command, CommandId, Profile, Service, TeamId};
 use crate::registry::Live;
 use crate::{Engine, Error, ErrorKind, Result};
 
+use super::commands::{SIGKILL, SIGTERM};
+
 const MAX_SERVICES: usize = 32;
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 /// A run that lasts this long also sets the delay back.
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(10);
-const SIGKILL: i32 = 9;
-const SIGTERM: i32 = 15;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct NewService {
     pub argv: Vec<String>,
     pub cwd: Option<String>,
@@ -65,8 +63,7 @@ impl Sandbox {
     /// Starts the service, in place of any that has the name. One that cannot be started is not declared.
     pub async fn put_service(&self, name: String, NewService { argv, cwd, user }: NewService) -> Result<()> {
         check_name(&name)?;
-        let run =
-            NewCommand { argv, env: Env::new(), cwd, user, tag: None, input: Input::Null, timeout: None };
+        let run = NewCommand { argv, cwd, user, ..NewCommand::default() };
         run.check()?;
         let mut service = Service {
             revision: CommandId::random(),

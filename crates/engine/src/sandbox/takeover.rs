@@ -47,6 +47,8 @@ impl Sandbox {
                 .chain([format!("as for this server's own copy, {outcome}")]);
             recovery.detail = Some(notes.collect::<Vec<_>>().join("; "));
         }
+        let index = Change::IndexMetadata(old.id.clone(), recovered.metadata.clone());
+        let changes = changes.into_iter().chain([index]).collect();
         turn.announce_with(recovered, event, changes).await?;
         turn.halt().await?;
         self.engine.janitor.dispose(old.disk);

@@ -17,6 +17,8 @@ pub enum Token {
     Access,
     /// Private ports.
     Traffic,
+    /// Its egress rules and its vault.
+    Egress,
 }
 
 impl Token {
@@ -24,6 +26,7 @@ impl Token {
         let name = match self {
             Self::Access => "access",
             Self::Traffic => "traffic",
+            Self::Egress => "egress",
         };
         format!("{name} {} {}", record.id, record.token_rotation)
     }

@@ -65,7 +65,7 @@ impl Sandbox {
         .await
     }
 
-    pub(super) fn wakes_on_access(&self) -> bool {
+    pub fn wakes_on_access(&self) -> bool {
         let record = self.record();
         match record.wake {
             Wake::Never => false,
@@ -143,7 +143,11 @@ impl Turn {
     fn awakened(&self, until: Option<Timestamp>) -> Result<model::Sandbox> {
         let mut record = model::Sandbox { state: State::Running, ..self.draft()? };
         if let Some(deadline) = &mut record.deadline {
-            deadline.at = until.map_or_else(|| from_now(deadline.timeout.max(SHORTEST_WAKE)), Ok)?;
+            deadline.at = match (record.on_deadline, until) {
+                (model::DeadlineAction::Expire, until) => deadline.at.max(until.unwrap_or_default()),
+                (_, Some(until)) => until,
+                (_, None) => from_now(deadline.timeout.max(SHORTEST_WAKE))?,
+            };
         }
         Ok(record)
     }

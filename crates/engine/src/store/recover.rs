@@ -273,7 +273,7 @@ impl Engine {
             (record.name, is_outdated) = (None, true);
         }
         let is_present = record.state.is_present();
-        let record = model::Sandbox {
+        let mut record = model::Sandbox {
             node: self.node.clone(),
             generation: record.generation + 1,
             disk: SubvolumeId::random(),
@@ -290,6 +290,7 @@ impl Engine {
             changed_at: now,
             ..record
         };
+        record.waive_expiry();
         let rows = stand_ins(address, commit, record.disk, record.memory.as_ref().map(|image| image.id))?;
         let outcome = (!save.memory).then_some(Outcome::Interrupted { at: save.at });
         let keep = |command| Change::PutCommand {

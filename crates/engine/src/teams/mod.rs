@@ -21,6 +21,7 @@ pub(crate) use self::keys::{merge_keys, open};
 pub use self::manage::{NewTeam, TeamSettings};
 pub(crate) use self::quota::Reservation;
 pub use self::quota::Usage;
+pub(crate) use self::secrets::check_secret_value;
 pub use self::secrets::{SecretChange, placeholder};
 use crate::model::{Event, EventKind, KeyId, Reason, Team, TeamId};
 use crate::store::{self, Care};

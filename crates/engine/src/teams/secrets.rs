@@ -58,15 +58,19 @@ fn check_name(name: &str) -> Result<()> {
     })
 }
 
+pub(crate) fn check_secret_value(value: &str) -> Result<()> {
+    require((1..=MAX_VALUE).contains(&value.len()), || {
+        format!("a secret's value has from 1 byte to {} KiB", MAX_VALUE >> 10)
+    })?;
+    require(!value.contains(char::is_control), || {
+        "a secret's value goes into headers, so it cannot hold a line break or another control character"
+            .into()
+    })
+}
+
 impl SecretChange {
     fn check(&self) -> Result<()> {
-        require((1..=MAX_VALUE).contains(&self.value.len()), || {
-            format!("a secret's value has from 1 byte to {} KiB", MAX_VALUE >> 10)
-        })?;
-        require(!self.value.contains(char::is_control), || {
-            "a secret's value goes into headers, so it cannot hold a line break or another control character"
-                .into()
-        })?;
+        check_secret_value(&self.value)?;
         require(self.hosts.as_ref().is_none_or(|hosts| hosts.len() <= MAX_HOSTS), || {
             format!("a secret names at most {MAX_HOSTS} hosts")
         })?;

@@ -1,6 +1,7 @@
 //! The commands that the guest remembers.
 
 mod command;
+mod env_file;
 mod output;
 mod shepherd;
 mod stdio;

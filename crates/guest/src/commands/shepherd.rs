@@ -107,6 +107,7 @@ fn become_command(
         .env("HOME", &user.home)
         .envs(terminal.then_some(("TERM", "xterm-256color")))
         .envs(&spec.sandbox_env)
+        .envs(spec.env_file.iter().flat_map(|path| super::env_file::read(path, user.uid)))
         .envs(&spec.env)
         .envs(given_path.map(|path| (PATH_VARIABLE, path)))
         .exec())

@@ -2,12 +2,12 @@
 
 use std::fs;
 use std::io::{BufWriter, ErrorKind, Write};
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use hibernal_protocol::frame::blocking::send;
-use hibernal_protocol::{Entry, Failure, FailureKind, FileOp, FileRequest, Reply};
+use hibernal_protocol::{Entry, Failure, FailureKind, FileOp, FileRequest, Permissions, Reply};
 use walkdir::WalkDir;
 
 use super::entry::describe;
@@ -26,6 +26,7 @@ pub(super) fn run(socket: &UnixStream, request: FileRequest) -> Reply<()> {
             let to = &user.resolve(&to)?;
             rename(path, to, &user).and_then(|()| send_entry(to))
         }
+        FileOp::Change(wanted) => change(path, wanted, &accounts).and_then(|()| send_entry(path)),
         FileOp::Remove => remove(path).and_then(|()| Ok(send(socket, &Reply::Ok(()))?)),
         FileOp::List { depth } => list(socket, path, depth, &accounts),
         FileOp::Read { offset, length } => {
@@ -79,6 +80,17 @@ fn rename(from: &Path, to: &Path, user: &User) -> Reply<()> {
     from.symlink_metadata().map_err(failed("find", from))?;
     ensure_parent(to, user)?;
     fs::rename(from, to).map_err(failed("move", from))
+}
+
+/// The owner goes first, since a change of it clears the set-id bits.
+fn change(path: &Path, Permissions { mode, owner, group }: Permissions, accounts: &Accounts) -> Reply<()> {
+    let uid = owner.map(|owner| accounts.user(Some(&owner))).transpose()?.map(|user| user.uid);
+    let gid = group.map(|group| accounts.user(Some(&format!("0:{group}")))).transpose()?.map(|user| user.gid);
+    if uid.or(gid).is_some() {
+        chown(path, uid, gid).map_err(failed("set the owner of", path))?;
+    }
+    let set = |mode| fs::set_permissions(path, fs::Permissions::from_mode(mode));
+    mode.map_or(Ok(()), set).map_err(failed("set the mode of", path))
 }
 
 fn remove(path: &Path) -> Reply<()> {

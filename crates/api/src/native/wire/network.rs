@@ -64,6 +64,7 @@ impl From<NetworkChange> for EgressChange {
             (!address.is_empty()).then_some((SocksProxy { address, username, tls }, password))
         };
         Self {
+            vault: None,
             policy: is_given.then(|| Policy::of_lists(allow.unwrap_or_default(), deny.unwrap_or_default())),
             resolvers: None,
             secrets,

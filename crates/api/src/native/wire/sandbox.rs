@@ -95,6 +95,8 @@ pub struct Settings {
     /// In place of those that it has.
     #[schema(value_type = Option<Vec<String>>)]
     pub leave_out: Option<BTreeSet<PathBuf>>,
+    /// Merged with what it has. `null` removes a key.
+    pub metadata: Option<BTreeMap<String, Option<String>>>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -187,6 +189,8 @@ pub struct Sandbox {
     pub quarantine: Option<Quarantine>,
     /// Null if all ports are public.
     pub public_ports: Option<BTreeSet<u16>>,
+    /// The exceptions, where all are public.
+    pub private_ports: BTreeSet<u16>,
     pub metadata: BTreeMap<String, String>,
     /// How often the sandbox has started without its processes, the first time included.
     pub boots: u32,
@@ -242,11 +246,11 @@ impl Sandbox {
             memory_bytes: record.resources.memory,
             disk_bytes: record.resources.disk,
             disk_used_bytes: None,
-            deadline: record.deadline.filter(|_| record.state == State::Running).map(|deadline| deadline.at),
+            deadline: record.deadline_at(),
             on_deadline: match record.on_deadline {
                 DeadlineAction::Pause(Depth::Stopped) => OnDeadline::Stop,
                 DeadlineAction::Pause(_) => OnDeadline::Pause,
-                DeadlineAction::Remove => OnDeadline::Remove,
+                DeadlineAction::Remove | DeadlineAction::Expire => OnDeadline::Remove,
             },
             wake_on_access: record.wake != Wake::Never,
             idle_seconds: record.limits.idle.map(Seconds),
@@ -260,8 +264,12 @@ impl Sandbox {
             purge_at: if let State::Removed { purge_at } = record.state { Some(purge_at) } else { None },
             outbound: !record.egress.policy.is_closed(),
             quarantine: record.quarantine.clone().map(Into::into),
+            private_ports: match &record.ingress.public_ports {
+                PublicPorts::AllBut(ports) => ports.clone(),
+                _ => BTreeSet::new(),
+            },
             public_ports: match &record.ingress.public_ports {
-                PublicPorts::All => None,
+                PublicPorts::All | PublicPorts::AllBut(_) => None,
                 PublicPorts::Only(ports) => Some(ports.clone()),
             },
             metadata: record.metadata.clone(),

@@ -33,7 +33,7 @@ alone-test-rust alone-test-inputs: alone-%:
 test-rust: lint build-$(BUILD)
 	cargo test $(if $(filter release,$(BUILD)),--release) --locked --workspace
 
-test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph target/registry target/mirror/made
+test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph target/osb target/registry target/mirror/made
 
 # The tests wait much, so two halves run side by side, each in namespaces of its own.
 lane-%:
@@ -96,6 +96,12 @@ $(WHEEL): $(VENV)/installed python/pyproject.toml $(wildcard python/hibernal/*.p
 target/langgraph: examples/langgraph_agent/requirements.txt | $(VENV)/installed
 	rm -rf $@
 	$(VENV)/bin/pip install --quiet --python-version 3.11 --only-binary :all: --target $@ --requirement $<
+
+# It cannot share an environment with E2B's SDK.
+target/osb: | install-test
+	python3 -m venv $@.d
+	$@.d/bin/pip install --quiet opensandbox-cli==1.1.1
+	ln -s osb.d/bin/osb $@
 
 tests/js/node_modules: tests/js/package.json | install-test
 	cd tests/js && npm install --no-package-lock --no-audit --no-fund

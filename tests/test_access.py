@@ -31,8 +31,9 @@ NEEDS = {
         GET /v1/sandboxes, GET %, GET %/endpoints/{port}, GET %/diagnostics/{kind}, GET %/networkpolicy,
         GET %/credential-vault, GET %/credential-vault/{list}, GET %/credential-vault/{list}/{name},
         GET /v1/snapshots, GET /v1/snapshots/{name}, GET /v1/templates, GET /v1/templates/{name},
-        GET execd/ping, GET execd/metrics, GET execd/metrics/watch, ANY execd/pty, ANY execd/v1/isolated/{*rest},
-        ANY execd/v1/filesystem/{*rest}, GET sidecar/policy, GET sidecar/credential-vault,
+        GET execd/ping, GET execd/metrics, GET execd/metrics/watch, ANY execd/pty,
+        ANY execd/v1/isolated/{*rest}, ANY execd/v1/filesystem/{*rest},
+        GET sidecar/policy, GET sidecar/credential-vault,
         GET sidecar/credential-vault/{list}, GET sidecar/credential-vault/{list}/{name}""",
     "use": """
         GET @/checkpoints, GET PUT DELETE @/checkpoints/{name}, GET POST @/commands, GET @/commands/{command},
@@ -46,9 +47,9 @@ NEEDS = {
         POST /sandboxes/{id}/pause,
         POST %/pause, POST %/resume, ANY %/proxy/{port}, ANY %/proxy/{port}/, ANY %/proxy/{port}/{*path},
         POST DELETE execd/command, GET execd/command/status/{command}, GET execd/command/{command}/logs,
-        POST execd/session, DELETE execd/session/{session}, POST execd/session/{session}/run, DELETE execd/files,
+        POST execd/session, DELETE execd/session/{session}, POST execd/session/{session}/run,
         POST execd/files/upload, GET execd/files/download, GET execd/files/info, GET execd/files/search,
-        POST execd/files/permissions, POST execd/files/mv, POST execd/files/replace,
+        POST execd/files/permissions, POST execd/files/mv, POST execd/files/replace, DELETE execd/files,
         POST DELETE execd/directories, GET execd/directories/list, ANY execd/code, ANY execd/code/{*rest}""",
     "manage": """
         POST /api/sandboxes, PATCH DELETE @, POST @/resize, PUT @/deadline, POST @/undelete,

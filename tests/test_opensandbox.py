@@ -4,7 +4,6 @@ import io
 import json
 import os
 import subprocess
-import sys
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -20,7 +19,7 @@ from opensandbox.models import sandboxes as models
 from opensandbox.models.execd import Execution, RunCommandOpts
 from opensandbox.models.templates import CreateTemplateRequest, TemplateFilter, TemplateReadiness
 
-from harness import until
+from harness import ROOT, until
 from harness.images import PASSWORD, USER, Image, Registry, tar_of
 from harness.server import Box, Server
 from harness.world import NAME, OTHER, World
@@ -382,7 +381,7 @@ def test_bad_input_is_refused_by_name_in_the_apis_shape(server: Server, opened: 
 
 
 def test_osb(server: Server, tmp_path: Path) -> None:
-    program, env = Path(sys.executable).with_name("osb"), os.environ | {"HOME": str(tmp_path)}
+    program, env = ROOT / "target/osb", os.environ | {"HOME": str(tmp_path)}
 
     def osb(*arguments: str) -> str:
         done = subprocess.run([program, *arguments], env=env, capture_output=True, text=True)

@@ -30,10 +30,10 @@ impl Sandbox {
                     ));
                 }
                 (PublicPorts::Only(ports), true) | (PublicPorts::AllBut(ports), false) => {
-                    drop(ports.insert(port))
+                    ports.insert(port);
                 }
                 (PublicPorts::Only(ports), false) | (PublicPorts::AllBut(ports), true) => {
-                    drop(ports.remove(&port))
+                    ports.remove(&port);
                 }
             }
             check_ports(&record.ingress.public_ports)?;

@@ -7,7 +7,7 @@ if [ $$ != 1 ]; then
 fi
 ip link set lo up
 # Nothing here may find a cloud's address or key, a proxy, or a real server's settings.
-while read -r name; do unset "$name"; done < <(compgen -e | grep -iE '^(E2B_|HIBERNAL_)|_proxy$')
+while read -r name; do unset "$name"; done < <(compgen -e | grep -iE '^(E2B_|OPEN_SANDBOX_|HIBERNAL_)|_proxy$')
 export ISOLATED=1 PYTHONDONTWRITEBYTECODE=1
 # This shell stays as PID 1, to reap the guests that outlive a server.
 "$@" || exit

@@ -60,7 +60,7 @@ def test_native_create_is_refused(server: Server, body: Any, status: int, phrase
         ({"metadata": {"hibernal.disk": "lots"}}, "hibernal.disk"),
         ({"iam": {"tokens": {"a": {}}}}, "iam"),
         ({"volumeMounts": [{"name": "a", "path": "a"}]}, "must start with"),
-        ({"network": {"denyOut": ["203.0.113.0/24"]}}, "denyOut"),
+        ({"network": {"denyOut": ["203.0.113.0/33"]}}, "203.0.113.0/33"),
     ],
     ids=str,
 )

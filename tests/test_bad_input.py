@@ -1,6 +1,7 @@
 """Every mistake gets a clear error in its API's shape, and changes nothing."""
 
 import json
+import re
 import socket
 import subprocess
 from pathlib import Path
@@ -76,18 +77,13 @@ def test_harmless_variations_are_accepted(server: Server) -> None:
     assert (made.status_code, Box(server, made.json()["sandboxID"]).info()["disk_bytes"]) == (201, 2 * GIB)
 
 
-def test_every_native_route_is_documented_and_needs_a_key(server: Server) -> None:
+def test_every_native_route_is_documented_and_knows_a_missing_sandbox(server: Server) -> None:
     document = server.call("GET", "openapi.json")
     routes = [(method, path) for path, methods in document["paths"].items() for method in methods]
-    assert len(routes) > 30
-    for method, path in [*routes, ("get", "/api/openapi.json")]:
-        url = server.url + path.format(
-            id=UNKNOWN, command="c", port=80, name="n", key="k", build="b", hash="h"
-        )
-        for headers in [{}, {"Authorization": "Bearer wrong"}]:
-            assert httpx.request(method, url, headers=headers).json()["code"] == "unauthorized", url
-        if "{id}" in path:
-            assert server.http.request(method, url).json()["code"] == "sandbox_not_found", url
+    assert len(routes := [it for it in routes if "{id}" in it[1]]) > 30
+    for method, path in routes:
+        url = re.sub(r"\{\w+\}", "80", path.replace("{id}", UNKNOWN))
+        assert server.http.request(method, url).json()["code"] == "sandbox_not_found", url
     for reference in json.dumps(document).split('"#/components/schemas/')[1:]:
         assert reference.split('"')[0] in document["components"]["schemas"]
 

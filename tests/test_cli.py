@@ -42,7 +42,7 @@ def test_a_sandboxs_whole_life(server: Server) -> None:
     failed = server.cli("rm", "--purge", "missing", "work", check=False)
     assert (failed.returncode, failed.stderr) == (1, b'hibernal: sandbox "missing" was not found\n')
     events = [line.split()[2] for line in text(server, "events", id).splitlines()[1:]]
-    assert events == ["created", "resized", "stopped", "booted", "removed", "undeleted", "purged"]
+    assert events == ["created", "resized", "stopped", "booted", "port", "removed", "undeleted", "purged"]
 
 
 def test_exec_passes_streams_and_the_exit_code_through(server: Server) -> None:

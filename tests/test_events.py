@@ -26,7 +26,7 @@ def test_events_say_why_and_who_asked(server: Server) -> None:
     assert [(it["kind"], it["reason"], it["by"]) for it in events(box)] == [
         ("created", "requested", "key admin"),
         ("frozen", "idle", None),
-        ("thawed", "accessed", "a client of its envd or ports"),
+        ("thawed", "accessed", "a token of key admin"),
         ("stopped", "requested", "key admin"),
     ]
 

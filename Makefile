@@ -100,7 +100,7 @@ target/langgraph: examples/langgraph_agent/requirements.txt | $(VENV)/installed
 # It cannot share an environment with E2B's SDK.
 target/osb: | install-test
 	python3 -m venv $@.d
-	$@.d/bin/pip install --quiet opensandbox-cli==1.1.1
+	$@.d/bin/pip install --quiet opensandbox-cli==1.1.1 opensandbox==1.3.0
 	ln -s osb.d/bin/osb $@
 
 tests/js/node_modules: tests/js/package.json | install-test

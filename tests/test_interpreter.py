@@ -179,6 +179,8 @@ def test_opensandbox_contexts_keep_their_variables_and_can_be_interrupted(
     assert codes.run("x", context=context).result[0].text == "6"
     assert codes.get_context(context.id) in codes.list_contexts("python")
     codes.delete_context(context.id)
+    with pytest.raises(SandboxApiException, match=context.id):
+        codes.get_context(context.id)
     codes.delete_contexts("bash")
     assert (len(codes.list_contexts("python")), codes.list_contexts("bash")) == (1, [])
     for language, wanted in [("java", "no kernel for 'java'"), ("python", "no interpreter runs")]:

@@ -138,7 +138,7 @@ def test_bad_calls_change_nothing_and_say_why(server: Server, agent: Agent) -> N
         ("missing field `content`", "write", {"path": "dos"}),
         ("unknown field `timeout`", "run", {"command": "rm dos", "timeout": 1}),
         ("not found", "rollback", {"to": "missing"}),
-        ("task", "fork", {"name": "task"}),
+        ("name is in use", "fork", {"name": "task"}),
         ("a b", "open", {"workspace": "a b"}),
     ]:
         with pytest.raises(Failed, match=wanted):
@@ -152,6 +152,19 @@ def test_bad_calls_change_nothing_and_say_why(server: Server, agent: Agent) -> N
             sorted(it[:6] for it in pool.map(agent, ["open"] * 4, ["new"] * 4)) == ["Create"] + ["Opened"] * 3
         )
     assert len(server.list()) == 2
+
+
+def test_parallel_edits_through_a_link_all_land_and_keep_the_owner(agent: Agent) -> None:
+    agent(
+        "run",
+        command="seq -f '<%g>' 8 >a; chown nobody: a; chmod 640 a; ln -s a link",
+        user="root",
+        cwd="/tmp",
+    )
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: agent("edit", path="/tmp/link", old=f"<{n}>\n", new=f"{n}"), range(1, 9)))
+    told = agent("run", command="stat -c '%U %a %F' /tmp/a; cat /tmp/link", user="root")
+    assert told == "nobody 640 regular file\n12345678\n[Exit code 0]"
 
 
 def test_each_tool_needs_the_right_that_the_other_apis_ask_for(

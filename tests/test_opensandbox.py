@@ -128,10 +128,8 @@ def test_commands_give_lines_codes_and_identities(opened: SandboxSync) -> None:
         out(opened, "echo $(id -u):$(id -g) $PWD", uid=65534, gid=7, working_directory="/tmp")
         == "65534:7 /tmp"
     )
-    assert (
-        opened.commands.run("sleep 99", opts=RunCommandOpts(timeout=timedelta(milliseconds=50))).exit_code
-        == -1
-    )
+    late = opened.commands.run("sleep 99", opts=RunCommandOpts(timeout=timedelta(milliseconds=50)))
+    assert (late.exit_code, late.error.name) == (-1, "CommandTimeout")
     for value in ["it's $HOME", 'two\n"lines" \\']:
         opened.commands.set_env("SET", value)
         assert out(opened, 'echo "$SET"') == value
@@ -149,6 +147,8 @@ def test_session_keeps_its_directory_and_exports(server: Server, opened: Sandbox
     opened = SandboxSync.resume(opened.id)
     assert lines(run(session, 'echo "$A $PWD"')) == ["b", '"c /tmp/d e']
     assert lines(run(session, "pwd", working_directory="/etc")) == ["/etc"]
+    assert run(session, "trap 'echo bye' EXIT; export B=d; false").exit_code == 1
+    assert lines(run(session, "echo $B")) == ["d"]
     assert out(opened, "echo x$A") == "x"
     opened.commands.delete_session(session)
     with pytest.raises(SandboxApiException):
@@ -179,6 +179,7 @@ def test_files(opened: SandboxSync) -> None:
         lambda: files.move_files([fs.MoveEntry(src="/tmp/a/b/large", dest="/tmp/a/c/d/moved")]),
         lambda: files.delete_files(["/tmp/a/c"]),
         lambda: files.write_file("/tmp/a/c/d/moved", "", mode=789),
+        lambda: files.write_file("/tmp/a/c/d/moved", "", owner="missing"),
     ]:
         with pytest.raises(SandboxApiException):
             harmful()
@@ -199,6 +200,12 @@ def test_entrypoint_serves_at_an_endpoint_that_may_be_private(server: Server) ->
     for sandbox in [public, private]:
         Box(server, sandbox.id).await_port(8000)
     assert public.get_info().entrypoint == serve
+    reader = server.with_key(server.call("POST", "keys", json={"role": "read_only"})["key"])
+    assert all(
+        "http.server" not in reader.http.get(f"/v1/sandboxes{it}").text for it in ["", f"/{public.id}"]
+    )
+    copy = SandboxSync.create(snapshot_id=public.create_snapshot().id)
+    assert Box(server, copy.id).call("GET", "services") == []
     assert "root:" in httpx.get(url_of(public.get_endpoint(8000), "/passwd")).text
     assert "GET /passwd" in until(
         lambda: "GET" in (it := public.get_diagnostic_logs("container").content) and it
@@ -369,6 +376,7 @@ def test_bad_input_is_refused_by_name_in_the_apis_shape(server: Server, opened: 
         ("route", "nothing", None, 404),
         ("command", f"{execd}/command", {}, 400),
         ("/missing", f"{execd}/command", {"command": "true", "cwd": "/missing"}, 400),
+        ("variable", f"{execd}/command", {"command": "true", "cwd": "$HOME/a"}, 400),
         ("isolated", f"{execd}/v1/isolated/session", {}, 501),
     ]:
         answer = server.http.post(f"/v1/{path}", json=body, headers={"X-Request-ID": "mine"})
@@ -390,9 +398,7 @@ def test_osb(server: Server, tmp_path: Path) -> None:
 
     id = json.loads(osb("sandbox", "create", "-i", "base", "-e", "A=b", "--output=json"))["id"]
     osb("file", "write", id, "/tmp/a", "-c", "one")
-    assert (
-        osb("command", "run", id, "--output=raw", "--", "sh", "-c", "cat /tmp/a; echo $A").strip() == "oneb"
-    )
+    assert osb("command", "run", id, "--", "sh", "-c", "cat /tmp/a; echo $A; echo; seq 2") == "oneb\n\n1\n2\n"
     assert id in osb("sandbox", "list", "--output=json")
     assert "created" in osb("devops", "summary", id)
     command = [program, "sandbox", "metrics", id, "--watch", "--output=json"]

@@ -68,13 +68,17 @@ impl IntoResponse for Refusal {
     }
 }
 
+/// Marks an answer that has its API's shape already.
+#[derive(Clone)]
+pub(crate) struct Shaped;
+
 /// Gives an error its body, whether it is a [`Refusal`] or came from the router itself.
 pub(crate) async fn shape<B: Serialize>(
     response: Response,
     content_type: &'static str,
     render: impl FnOnce(Refusal) -> (StatusCode, B),
 ) -> Response {
-    if response.status().as_u16() < 400 {
+    if response.status().as_u16() < 400 || response.extensions().get::<Shaped>().is_some() {
         return response;
     }
     let (mut head, body) = response.into_parts();

@@ -16,11 +16,12 @@ use crate::model::{
     self, Deadline, DeadlineAction, Event, EventKind, Ingress, Lineage, Metadata, Reason, RequestKey,
     Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
 };
+use crate::mounts::MAX_MOUNTS;
 use crate::snapshots::Seed;
 use crate::teams::Reservation;
 use crate::{
-    Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, NewService, Result, Sandbox, Usage,
-    WantedResources, crash, docker, parse_duration, store,
+    Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, NewService, NewVolume, Result, Sandbox,
+    Usage, WantedResources, crash, docker, parse_duration, store,
 };
 
 pub const ENTRYPOINT: &str = "entrypoint";
@@ -34,9 +35,9 @@ pub struct NewSandbox {
     pub template: String,
     /// For the record alone.
     pub source: Option<model::Source>,
-    /// Declared as the service [`ENTRYPOINT`], by default for the user that Docker would take. If it cannot be started, there is no sandbox.
+    /// Declared as the service [`ENTRYPOINT`], by default for the user that Docker would take.
     pub entrypoint: Option<NewService>,
-    /// Without this, a snapshot's mounts and vault are left behind.
+    /// Without this, a snapshot's mounts, vault and entrypoint are left behind.
     pub keeps_attachments: bool,
     /// With the base template, it means the one that has Docker.
     pub docker: bool,
@@ -185,6 +186,37 @@ impl Engine {
         .await
     }
 
+    /// Makes those of the volumes that do not exist, and keeps them only if it makes the sandbox too.
+    pub async fn create_with_volumes(
+        self: &Arc<Self>,
+        caller: &Caller,
+        new: NewSandbox,
+        volumes: Vec<NewVolume>,
+        keyed: Option<Keyed>,
+    ) -> Result<Sandbox> {
+        let (engine, caller) = (self.clone(), caller.clone());
+        self.finish(async move {
+            let mut made = Vec::new();
+            let create = async {
+                // If there are more, the sandbox is refused.
+                for volume in volumes.into_iter().take(MAX_MOUNTS) {
+                    match engine.create_volume(&caller, volume).await {
+                        Err(error) if error.kind == ErrorKind::AlreadyExists => {}
+                        volume => made.push(volume?),
+                    }
+                }
+                engine.create(&caller, new, keyed).await
+            };
+            let result = create.await;
+            for volume in made.iter().filter(|_| result.is_err()) {
+                // This fails where another sandbox has mounted it meanwhile.
+                drop(volume.remove().await);
+            }
+            result
+        })
+        .await
+    }
+
     /// Checks a request, and fills in the team's and the server's defaults.
     pub(crate) fn admit(&self, caller: &Caller, new: NewSandbox) -> Result<NewSandbox> {
         let mut new = new.with_settings_from_metadata()?;
@@ -267,6 +299,7 @@ impl Engine {
         }
         if !new.keeps_attachments {
             seed.mounts.clear();
+            seed.services.remove(ENTRYPOINT);
         }
         if !new.keeps_attachments || !new.may_inherit() {
             new.egress.vault.get_or_insert_default();

@@ -105,6 +105,7 @@ pub struct Engine {
     saver: store::Saver,
     request_locks: locks::Locks<(model::TeamId, String)>,
     operation_locks: locks::Locks<(model::SandboxId, String)>,
+    edit_locks: locks::Locks<model::SandboxId>,
     /// Held while a volume is fetched or removed, and while a sandbox that mounts it is recorded.
     volume_locks: locks::Locks<model::VolumeId>,
     /// One for each key of the cache whose value is being made.

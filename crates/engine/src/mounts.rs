@@ -11,7 +11,7 @@ use crate::boot::Plan;
 use crate::model::{self, Mount, MountSource, TeamId};
 use crate::{Caller, Engine, Error, ErrorKind, Result, docker};
 
-const MAX_MOUNTS: usize = 32;
+pub(crate) const MAX_MOUNTS: usize = 32;
 const RESERVED: [&str; 6] = ["/dev", "/proc", "/sys", "/.hibernal", docker::DATA, docker::DATA_MOUNT];
 
 #[derive(Debug, Clone)]

@@ -83,6 +83,7 @@ impl Engine {
             saver,
             request_locks: Default::default(),
             operation_locks: Default::default(),
+            edit_locks: Default::default(),
             volume_locks: Default::default(),
             cache_locks: Default::default(),
             reserved: Default::default(),

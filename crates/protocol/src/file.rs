@@ -54,8 +54,8 @@ pub struct Permissions {
 pub struct WriteOptions {
     /// Replace the file only once all of it has arrived, instead of truncating it in place.
     pub atomic: bool,
-    /// Without it a file keeps its mode, and a new one gets 644.
-    pub mode: Option<u32>,
+    /// A new file gets 644 and the writer by default. One that is there keeps its mode, and if `atomic` its owner.
+    pub permissions: Permissions,
     pub metadata: FileMetadata,
 }
 

@@ -123,7 +123,7 @@ impl Writer {
             return Err(Refusal::invalid("the upload names no path"));
         }
         // In place, since programs that watch a file expect the events of a plain write.
-        let options = WriteOptions { atomic: false, mode: None, metadata: self.metadata.clone() };
+        let options = WriteOptions { metadata: self.metadata.clone(), ..WriteOptions::default() };
         let entry = self.files.write(path, options, data).await?;
         let mut written = json!({ "name": entry.name, "type": "file", "path": entry.path });
         if !entry.metadata.is_empty() {

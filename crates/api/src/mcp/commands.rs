@@ -185,7 +185,7 @@ pub(super) struct ReadOutput {
 impl Tool for ReadOutput {
     const NAME: &str = "output";
     const DESCRIPTION: &str = "Read a page of a command's output from an offset, or wait for one that still runs. \
-        The last 256 KiB or more are kept; send longer output to a file.";
+        About the last 256 KiB are kept; send longer output to a file.";
     const EFFECT: Effect = Effect::Reads;
 
     async fn call(self, visit: &mut Visit) -> Result<String> {

@@ -7,7 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hibernal_engine::WatchOptions;
-use hibernal_engine::protocol::WriteOptions;
+use hibernal_engine::protocol::{Permissions, WriteOptions};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
@@ -74,7 +74,8 @@ async fn write_file(
     Query(Mode { mode }): Query<Mode>,
     request: Request,
 ) -> Result<Json<Entry>> {
-    let options = WriteOptions { atomic: true, mode, ..WriteOptions::default() };
+    let permissions = Permissions { mode, ..Permissions::default() };
+    let options = WriteOptions { atomic: true, permissions, ..WriteOptions::default() };
     Ok(Json(sandbox.files(place.user).write(&place.path, options, body::upload(request)?).await?.into()))
 }
 

@@ -39,9 +39,7 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 }
 
 pub(crate) async fn describe(sandbox: &hibernal_engine::Sandbox) -> Json<Sandbox> {
-    let mut record = std::sync::Arc::unwrap_or_clone(sandbox.record());
-    sandbox.caller().iter().for_each(|caller| caller.redact(&mut record));
-    Json(Sandbox::of(&record, sandbox.saving().await))
+    Json(Sandbox::of(&sandbox.redacted_record(), sandbox.saving().await))
 }
 
 fn wake(on_access: bool) -> Wake {

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::endpoints::Opened;
-use super::stream::{self, exit_code};
+use super::stream::{self, Ends, exit_code};
 use crate::App;
 use crate::access::USE;
 use crate::e2b::with;
@@ -51,6 +51,7 @@ impl Run {
     pub(super) async fn start(
         self,
         sandbox: &Sandbox,
+        ends: Ends,
         arguments: Vec<String>,
         tag: Option<String>,
     ) -> Result<Response> {
@@ -67,6 +68,9 @@ impl Run {
             (Some(uid), Some(gid)) => format!("{uid}:{gid}"),
             (None, Some(_)) => return Err(Refusal::invalid("gid needs uid")),
         };
+        if self.cwd.as_ref().is_some_and(|cwd| cwd.starts_with('$') || cwd.contains("${")) {
+            return Err(Refusal::unsupported("a variable in cwd"));
+        }
         let mut env = self.envs.unwrap_or_default();
         env.entry("EXECD_ENVS".into()).or_insert(ENV_FILE.into());
         let command = NewCommand {
@@ -80,12 +84,12 @@ impl Run {
             timeout: self.timeout.filter(|it| *it > 0).map(|it| (Duration::from_millis(it), Scope::Tree)),
             ..NewCommand::default()
         };
-        Ok(stream::respond(sandbox.start(command, Until::Exit).await?, self.background == Some(true)))
+        Ok(stream::respond(sandbox.start(command, Until::Exit).await?, ends, self.background == Some(true)))
     }
 }
 
-async fn run(Opened(sandbox): Opened<USE>, Input(request): Input<Run>) -> Result<Response> {
-    request.start(&sandbox, Vec::new(), None).await
+async fn run(Opened(sandbox): Opened<USE>, ends: Ends, Input(request): Input<Run>) -> Result<Response> {
+    request.start(&sandbox, ends, Vec::new(), None).await
 }
 
 #[derive(Deserialize)]

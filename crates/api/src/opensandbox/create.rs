@@ -10,8 +10,8 @@ use hibernal_engine::model::{
 };
 use hibernal_engine::protocol::Env;
 use hibernal_engine::{
-    Caller, EgressChange, ErrorKind, INTERPRETER_PORTS, NewMount, NewSandbox, NewService, NewSource,
-    NewVolume, Vault, WantedResources, is_interpreter_image,
+    Caller, EgressChange, INTERPRETER_PORTS, NewMount, NewSandbox, NewService, NewSource, NewVolume, Vault,
+    WantedResources, is_interpreter_image,
 };
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -111,6 +111,7 @@ struct Claim {
     claim_name: String,
     create_if_not_exists: Option<bool>,
     storage: Option<String>,
+    access_modes: Option<Vec<String>>,
     #[serde(flatten)]
     others: Others,
 }
@@ -138,7 +139,7 @@ pub(super) fn resources(limits: &Limits) -> Result<WantedResources> {
         match name.as_str() {
             "cpu" => wanted.cpus = Some(cpus(text)?),
             "memory" => wanted.memory = Some(size(&field, text)?),
-            "disk" | "ephemeral-storage" => wanted.disk = Some(size(&field, text)?),
+            "disk" | "storage" | "ephemeral-storage" => wanted.disk = Some(size(&field, text)?),
             _ => return Err(Refusal::unsupported(field)),
         }
     }
@@ -171,9 +172,11 @@ impl Volume {
         if below.is_absolute() {
             return Err(Refusal::invalid(format!("the subPath {below:?} must be relative")));
         }
+        let modes = self.pvc.as_ref().and_then(|claim| claim.access_modes.as_deref());
+        let read_only = self.read_only == Some(true) || modes.is_some_and(|modes| modes == ["ReadOnlyMany"]);
         let (source, needed) = match (self.host, self.pvc) {
             (Some(Host { path }), None) => (NewSource::Host(path.join(below).components().collect()), None),
-            (None, Some(Claim { claim_name: name, create_if_not_exists, storage, others })) => {
+            (None, Some(Claim { claim_name: name, create_if_not_exists, storage, others, .. })) => {
                 others.refuse(&["deleteOnSandboxTermination", "storageClass"])?;
                 let quota = storage.map(|text| size("pvc.storage", &text)).transpose()?;
                 let needed = NewVolume { name: name.clone(), quota, from: None };
@@ -182,7 +185,7 @@ impl Volume {
             }
             _ => return Err(Refusal::invalid("a volume has exactly one of host and pvc")),
         };
-        Ok((NewMount { path: self.mount_path, read_only: self.read_only == Some(true), source }, needed))
+        Ok((NewMount { path: self.mount_path, read_only, source }, needed))
     }
 }
 
@@ -197,8 +200,8 @@ impl Image {
 }
 
 impl Create {
-    /// Once all else is found fit, it pulls the image and makes the volumes.
-    pub(super) async fn prepare(self, app: &App, caller: &Caller) -> Result<NewSandbox> {
+    /// With the volumes to make. Once all else is found fit, it pulls the image.
+    pub(super) async fn prepare(self, app: &App, caller: &Caller) -> Result<(NewSandbox, Vec<NewVolume>)> {
         self.others.refuse(&["resourceRequests"])?;
         self.extensions.unwrap_or_default().refuse(&["poolRef", "access.renew.extend.seconds"])?;
         if let Some(Platform { os, arch }) =
@@ -264,13 +267,7 @@ impl Create {
             (None, None, Some(name)) => (None, name),
             _ => return Err(Refusal::invalid("give exactly one of image, snapshotId and templateId")),
         };
-        for volume in needed.into_iter().flatten() {
-            match app.engine.create_volume(caller, volume).await {
-                Err(error) if error.kind != ErrorKind::AlreadyExists => return Err(error.into()),
-                _ => {}
-            }
-        }
-        Ok(new)
+        Ok((new, needed.into_iter().flatten().collect()))
     }
 }
 

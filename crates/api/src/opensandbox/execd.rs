@@ -7,7 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::stream;
 use hibernal_engine::{ErrorKind, INTERPRETER_PORTS, Sandbox};
 use jiff::Timestamp;
@@ -18,7 +18,7 @@ use super::stream::EVENT_STREAM;
 use super::{commands, files, sessions};
 use crate::access::{LOOK, USE};
 use crate::body::streamed;
-use crate::refusal::{Refusal, Result};
+use crate::refusal::{Refusal, Result, Shaped};
 use crate::{App, ingress, proxy};
 
 pub(super) fn routes() -> Router<App> {
@@ -74,7 +74,8 @@ async fn code(
     mut request: Request,
 ) -> Result<Response> {
     ingress::withhold_credentials(&app, request.headers_mut());
-    proxy::forward(&sandbox, INTERPRETER_PORTS[0], request).await.map_err(|refusal| match refusal.kind {
+    let answer = proxy::forward(&sandbox, INTERPRETER_PORTS[0], request).await;
+    answer.map(|answer| (Extension(Shaped), answer).into_response()).map_err(|refusal| match refusal.kind {
         Some(ErrorKind::PortClosed) => Refusal::invalid(
             "no interpreter runs in this sandbox; make it from the image opensandbox/code-interpreter",
         ),

@@ -97,12 +97,9 @@ async fn upload(Opened(sandbox): Opened<USE>, request: Request) -> Result<()> {
                 next.take().and_then(|mut it| Some((it.path.take().filter(|path| !path.is_empty())?, it)));
             let (path, attributes) =
                 named.ok_or_else(|| Refusal::invalid("a file has no metadata with a path before it"))?;
-            let wanted = attributes.translate()?;
-            let options = WriteOptions { mode: wanted.mode, ..WriteOptions::default() };
+            let permissions = attributes.translate()?;
+            let options = WriteOptions { atomic: true, permissions, ..WriteOptions::default() };
             files.write(&path, options, form.contents(part)?).await?;
-            if wanted.owner.is_some() || wanted.group.is_some() {
-                files.change(&path, wanted).await?;
-            }
         }
     }
     Ok(())

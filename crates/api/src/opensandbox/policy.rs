@@ -77,7 +77,11 @@ fn translate(given: Vec<NetworkRule>) -> Result<Vec<Rule>> {
 
 impl NetworkPolicy {
     pub(super) fn translate(self) -> Result<Policy> {
-        let allows_rest = self.default_action == Some(Action::Allow);
+        let allows_rest = match self.default_action {
+            Some(action) => action == Action::Allow,
+            // OpenSandbox takes an empty object for no policy.
+            None => self.egress.is_none(),
+        };
         Ok(Policy { rules: translate(self.egress.unwrap_or_default())?, allows_rest })
     }
 

@@ -67,7 +67,8 @@ async fn create(
     Key(caller): Key,
     Retriable(request, keyed): Retriable<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let sandbox = app.engine.create(&caller, request.prepare(&app, &caller).await?, keyed).await?;
+    let (new, volumes) = request.prepare(&app, &caller).await?;
+    let sandbox = app.engine.create_with_volumes(&caller, new, volumes, keyed).await?;
     Ok((StatusCode::ACCEPTED, Json(describe(&sandbox.record()))))
 }
 
@@ -100,7 +101,7 @@ async fn list(
 }
 
 async fn show(Opened(sandbox): Opened<LOOK>) -> Json<Value> {
-    Json(describe(&sandbox.record()))
+    Json(describe(&sandbox.redacted_record()))
 }
 
 async fn remove(Opened(sandbox): Opened) -> Result<StatusCode> {

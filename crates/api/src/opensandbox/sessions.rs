@@ -6,7 +6,7 @@ use axum::routing::{delete, post};
 use axum::{Json, Router};
 use futures_util::stream;
 use hibernal_engine::model::CommandId;
-use hibernal_engine::protocol::{EntryKind, Selector, WriteOptions};
+use hibernal_engine::protocol::{EntryKind, Permissions, Selector, WriteOptions};
 use hibernal_engine::{Error, ErrorKind, Sandbox};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,6 +15,7 @@ use super::commands::{GRACE, Run};
 use super::endpoints::Opened;
 use super::files::files_of;
 use super::quoted;
+use super::stream::Ends;
 use crate::App;
 use crate::access::USE;
 use crate::extract::Input;
@@ -22,12 +23,14 @@ use crate::refusal::{Refusal, Result};
 
 /// In memory, since variables may be secret. So a session lasts as long as processes do.
 const PREFIX: &str = "/dev/shm/execd-session-";
-/// Its arguments are the file, a directory to change to or nothing, and the command.
+/// Its arguments are the file, a directory to change to or nothing, and the command, which may exit or set a trap.
 const RUN: &str = r#"_session=$1 _command=$3
 . "$1"; cd -- "$PWD" 2> /dev/null || cd
 [ -z "$2" ] || cd -- "$2" || exit
-trap '{ set +x; } 2> /dev/null; unset SHLVL HIBERNAL_OP; export PWD; [ ! -e "$_session" ] || export -p >| "$_session"' EXIT
-set --; eval "$_command""#;
+_save() { set +x; unset SHLVL HIBERNAL_OP; export PWD; [ ! -e "$_session" ] || export -p >| "$_session"; }
+trap '{ _save; } 2> /dev/null' EXIT
+set --; eval "$_command"
+{ _code=$?; _save; } 2> /dev/null; exit $_code"#;
 
 pub(super) fn routes() -> Router<App> {
     Router::new()
@@ -50,7 +53,8 @@ async fn create(Opened(sandbox): Opened<USE>, Input(Create { cwd }): Input<Creat
             _ => return Err(Refusal::invalid(format!("the cwd {cwd:?} is no directory"))),
         };
     }
-    let options = WriteOptions { atomic: true, mode: Some(0o600), ..WriteOptions::default() };
+    let permissions = Permissions { mode: Some(0o600), ..Permissions::default() };
+    let options = WriteOptions { atomic: true, permissions, ..WriteOptions::default() };
     files.write(&format!("{PREFIX}{id}"), options, stream::iter([Ok(state.into())])).await?;
     Ok(Json(json!({ "session_id": id })))
 }
@@ -72,12 +76,13 @@ async fn file_of(sandbox: &Sandbox, Which { session }: Which) -> Result<String> 
 async fn run(
     Opened(sandbox): Opened<USE>,
     Path(which): Path<Which>,
+    ends: Ends,
     Input(mut request): Input<Run>,
 ) -> Result<Response> {
     let (file, cwd) = (file_of(&sandbox, which).await?, request.cwd.take().unwrap_or_default());
     let command =
         request.command.replace(RUN.into()).ok_or_else(|| Refusal::invalid("command is missing"))?;
-    request.start(&sandbox, vec!["bash".into(), file.clone(), cwd, command], Some(file)).await
+    request.start(&sandbox, ends, vec!["bash".into(), file.clone(), cwd, command], Some(file)).await
 }
 
 async fn remove(Opened(sandbox): Opened<USE>, Path(which): Path<Which>) -> Result<()> {

@@ -1,8 +1,11 @@
 //! A command's output as execd's events: one for each line.
 
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::extract::FromRequestParts;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, USER_AGENT};
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -14,6 +17,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::body::{kept_alive, streamed};
+use crate::extract::header;
 
 pub(super) const EVENT_STREAM: &str = "text/event-stream";
 const PING: Duration = Duration::from_secs(3);
@@ -52,19 +56,43 @@ pub(super) fn exit_code(outcome: Outcome) -> (i32, Option<String>) {
     }
 }
 
+/// OpenSandbox has changed whether a line keeps its end, and only its version tells what a client expects.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Ends {
+    #[default]
+    Removed,
+    Kept,
+}
+
+impl<S: Sync> FromRequestParts<S> for Ends {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        let version =
+            header(&parts.headers, USER_AGENT).and_then(|it| it.strip_prefix("OpenSandbox-Python-SDK/"));
+        let numbers = version.unwrap_or_default().split('.').map_while(|it| it.parse::<u32>().ok());
+        Ok(if numbers.ge([1, 3]) { Self::Kept } else { Self::Removed })
+    }
+}
+
 #[derive(Default)]
 struct Lines {
+    ends: Ends,
     begun: Vec<u8>,
     follows_return: bool,
 }
 
 impl Lines {
-    /// LF, CR and CRLF each end a line. An empty line is sent as a line feed.
+    /// LF, CR and CRLF each end a line. Where ends are removed, an empty line is sent as a line feed.
     fn take(&mut self, data: &[u8], mut emit: impl FnMut(&str)) {
         let is_end = |byte: &u8| b"\r\n".contains(byte);
         for part in data.split_inclusive(is_end) {
             let followed_return = std::mem::replace(&mut self.follows_return, part.ends_with(b"\r"));
             match part.split_last() {
+                Some((end, _)) if is_end(end) && self.ends == Ends::Kept => {
+                    self.begun.extend(part);
+                    self.flush(&mut emit);
+                }
                 Some((b'\n', [])) if followed_return => {}
                 Some((end, [])) if is_end(end) && self.begun.is_empty() => emit("\n"),
                 Some((end, text)) if is_end(end) => {
@@ -118,8 +146,8 @@ impl Teller {
                     &format!("hibernal: {length} bytes of output are no longer kept"),
                 );
             }
-            Ok(Output::Exited(exit)) => self.end(&mut events, exit_code(Outcome::Ended(exit))),
-            Ok(Output::Interrupted(at)) => self.end(&mut events, exit_code(Outcome::Interrupted { at })),
+            Ok(Output::Exited(exit)) => self.end(&mut events, Some(Outcome::Ended(exit))),
+            Ok(Output::Interrupted(at)) => self.end(&mut events, Some(Outcome::Interrupted { at })),
             // With no code, since the command may well go on.
             Err(error) => {
                 let error = json!({ "ename": "StreamError", "evalue": error.message, "traceback": [] });
@@ -129,25 +157,35 @@ impl Teller {
         finish(events)
     }
 
-    fn end(&self, events: &mut String, (code, problem): (i32, Option<String>)) {
-        let Some(problem) = problem else {
+    fn end(&self, events: &mut String, outcome: Option<Outcome>) {
+        let Some((code, Some(problem))) = outcome.map(exit_code) else {
             let time = self.started.elapsed().as_millis();
             return put(events, "execution_complete", format_args!(",\"execution_time\":{time}"));
         };
-        let error = json!({ "ename": "CommandExecError", "evalue": code.to_string(), "exit_code": code, "traceback": [problem] });
+        let name = match outcome {
+            Some(Outcome::Ended(Exit { reason: ExitReason::TimedOut, .. })) => "CommandTimeout",
+            _ => "CommandExecError",
+        };
+        let error =
+            json!({ "ename": name, "evalue": code.to_string(), "exit_code": code, "traceback": [problem] });
         put(events, "error", format_args!(",\"error\":{error}"));
     }
 }
 
-pub(super) fn respond(Attachment { id, retry, output, .. }: Attachment, is_background: bool) -> Response {
-    let mut teller = Teller { stdout: Lines::default(), stderr: Lines::default(), started: Instant::now() };
+pub(super) fn respond(
+    Attachment { id, retry, output, .. }: Attachment,
+    ends: Ends,
+    is_background: bool,
+) -> Response {
+    let lines = || Lines { ends, ..Lines::default() };
+    let mut teller = Teller { stdout: lines(), stderr: lines(), started: Instant::now() };
     let (mut first, headers) = (String::new(), [(CONTENT_TYPE, EVENT_STREAM), (CACHE_CONTROL, "no-cache")]);
     put_text(&mut first, "init", &id);
     if retry == Some(Retry::RolledBack) {
         put_text(&mut first, "stderr", &format!("hibernal: {}", Retry::ROLLED_BACK));
     }
     if is_background {
-        teller.end(&mut first, (0, None));
+        teller.end(&mut first, None);
         return (headers, first).into_response();
     }
     let rest =
@@ -165,8 +203,8 @@ pub(super) fn respond(Attachment { id, retry, output, .. }: Attachment, is_backg
 mod tests {
     use super::*;
 
-    fn lines_of(text: &[u8], chunk: usize) -> Vec<String> {
-        let (mut lines, mut all) = (Lines::default(), Vec::new());
+    fn lines_of(text: &[u8], chunk: usize, ends: Ends) -> Vec<String> {
+        let (mut lines, mut all) = (Lines { ends, ..Lines::default() }, Vec::new());
         text.chunks(chunk).for_each(|data| lines.take(data, |line| all.push(line.into())));
         lines.flush(|line| all.push(line.into()));
         all
@@ -176,14 +214,19 @@ mod tests {
     fn lines_are_the_same_however_the_output_is_cut() {
         let text = ["a\r\n\r\n\n語\rb\n".as_bytes(), b"\xffend"].concat();
         for chunk in 1..=text.len() {
-            assert_eq!(lines_of(&text, chunk), ["a", "\n", "\n", "語", "b", "\u{fffd}end"], "{chunk}");
+            assert_eq!(
+                lines_of(&text, chunk, Ends::Removed),
+                ["a", "\n", "\n", "語", "b", "\u{fffd}end"],
+                "{chunk}"
+            );
+            assert_eq!(lines_of(&text, chunk, Ends::Kept).concat(), String::from_utf8_lossy(&text));
         }
     }
 
     #[test]
     fn endless_line_is_cut_between_characters() {
         let text = "語".repeat(MAX_LINE / 2);
-        let lines = lines_of(text.as_bytes(), 65536);
+        let lines = lines_of(text.as_bytes(), 65536, Ends::Removed);
         assert!(lines.len() == 2 && lines.concat() == text);
     }
 }

@@ -106,7 +106,7 @@ fn describe(caller: &Caller, mut build: Build) -> Value {
         BuildState::Failed { message, .. } => json!({ "phase": "Failed", "message": message }),
     };
     if let Some(fields) = build.description.as_object_mut().filter(|_| caller.right() < Right::Use) {
-        fields.remove("env");
+        fields.retain(|name, _| !["env", "entrypoint", "readiness"].contains(&name.as_str()));
     }
     with(bare(&build.name, status, build.created_at, build.changed_at), build.description)
 }
@@ -140,8 +140,11 @@ async fn create(
     let template = engine.template_called(&caller, &request.image).await?;
     let (recipe, name) = (request.recipe(template)?, format!("template-{}", BuildId::random()));
     let build = engine.request_described_build(&caller, &name, Vec::new(), wanted, description).await?;
-    let build = engine.start_build(&caller, build.id.as_str(), recipe).await?;
-    Ok((StatusCode::CREATED, Json(describe(&caller, build))))
+    let started = engine.start_build(&caller, build.id.as_str(), recipe).await;
+    if started.is_err() {
+        engine.remove_template(&caller, &name).await?;
+    }
+    Ok((StatusCode::CREATED, Json(describe(&caller, started?))))
 }
 
 #[derive(Deserialize)]

@@ -52,7 +52,7 @@ impl Engine {
         Ok(None)
     }
 
-    /// That template, or else one into which the image is pulled, once. The pull goes on if the caller hangs up.
+    /// That template, or else one into which the image is pulled, once. If the caller hangs up, that goes on.
     pub async fn template_for_image(
         self: &Arc<Self>,
         caller: &Caller,
@@ -60,6 +60,9 @@ impl Engine {
         logins: Vec<Login>,
     ) -> Result<String> {
         if let Some(name) = self.template_called(caller, image).await? {
+            if is_built_in(&name) {
+                self.await_built_in(caller, &name, None).await?;
+            }
             return Ok(name);
         }
         let pull = Work::Recipe(Recipe { logins, ..Recipe::of_image(image.into()) }.into());

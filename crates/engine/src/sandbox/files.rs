@@ -20,7 +20,7 @@ const MAX_FILE_METADATA: usize = 4096;
 /// The files of a sandbox, as one user.
 #[derive(Debug, Clone)]
 pub struct Files {
-    sandbox: Sandbox,
+    pub(super) sandbox: Sandbox,
     user: Option<String>,
     /// Where relative paths start, if not in the user's home.
     base: Option<String>,
@@ -72,10 +72,6 @@ impl Files {
     async fn begin(&self, path: &str, op: FileOp) -> Result<Call> {
         let request = Request::File(self.request(path, op)?);
         self.sandbox.guest().await?.begin(&request).await
-    }
-
-    pub(super) fn as_user(&self, user: String) -> Self {
-        self.sandbox.files(Some(user))
     }
 
     pub async fn change(&self, path: &str, wanted: hibernal_protocol::Permissions) -> Result<Entry> {
@@ -157,7 +153,7 @@ impl Files {
         require(bytes <= MAX_FILE_METADATA, || {
             format!("a file's metadata has at most {MAX_FILE_METADATA} bytes")
         })?;
-        check_mode(options.mode)?;
+        check_mode(options.permissions.mode)?;
         require(options.metadata.keys().all(|key| key.len() <= 246), || {
             "a metadata key has at most 246 bytes".into()
         })?;

@@ -95,6 +95,13 @@ impl Sandbox {
         self.cell.record()
     }
 
+    /// Without what is not for the caller to see.
+    pub fn redacted_record(&self) -> model::Sandbox {
+        let mut record = Arc::unwrap_or_clone(self.record());
+        self.caller().iter().for_each(|caller| caller.redact(&mut record));
+        record
+    }
+
     pub fn id(&self) -> SandboxId {
         self.record().id.clone()
     }

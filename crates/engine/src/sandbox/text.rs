@@ -39,6 +39,8 @@ impl Files {
     pub async fn replace(&self, path: &str, old: &str, new: &str, wanted: Occurrences) -> Result<usize> {
         require(!old.is_empty(), || "the text to replace is empty".into())?;
         let too_large = || format!("a file that is edited has at most {MAX_EDITED}, before and after");
+        // Agents edit in parallel, and two paths may be one file.
+        let _alone = self.sandbox.engine.edit_locks.lock(self.sandbox.id()).await;
         let (entry, data) = self.read(path, 0, Some(MAX_EDITED.0 + 1)).await?;
         let gather = async |mut all: Vec<u8>, chunk: Bytes| {
             all.extend(chunk);
@@ -71,9 +73,8 @@ impl Files {
             done = at + old.len();
         }
         edited.extend_from_slice(&text[done..]);
-        let options = WriteOptions { atomic: true, mode: Some(entry.mode), metadata: entry.metadata };
-        let owner = self.as_user(format!("{}:{}", entry.owner, entry.group));
-        owner.write(&entry.path, options, stream::iter([Ok(edited.into())])).await.map(|_| count)
+        let options = WriteOptions { atomic: true, metadata: entry.metadata, ..WriteOptions::default() };
+        self.write(&entry.path, options, stream::iter([Ok(edited.into())])).await.map(|_| count)
     }
 }
 

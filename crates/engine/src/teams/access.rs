@@ -83,9 +83,11 @@ impl Caller {
     }
 
     /// Takes out what is not for this caller to see.
-    pub fn redact(&self, record: &mut model::Sandbox) {
-        let save = record.recovery.as_mut().and_then(|recovery| recovery.save.as_mut());
-        save.filter(|_| self.right() < Right::Use).into_iter().for_each(|save| save.commands.clear());
+    pub(crate) fn redact(&self, record: &mut model::Sandbox) {
+        if self.right() < Right::Use {
+            record.recovery.iter_mut().flat_map(|it| &mut it.save).for_each(|save| save.commands.clear());
+            record.services.values_mut().for_each(|service| service.argv.truncate(1));
+        }
     }
 
     /// For anything but a single sandbox.

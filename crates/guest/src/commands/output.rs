@@ -10,6 +10,8 @@ use hibernal_protocol::frame::Stream;
 const CAPACITY: usize = 256 << 10;
 /// What a chunk costs beyond its bytes, so that single bytes cannot make the log large.
 const CHUNK_OVERHEAD: usize = 96;
+/// Small writes are joined up to this size, or their overhead would take most of the capacity.
+const JOINED: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Log {
@@ -54,7 +56,11 @@ impl Log {
     }
 
     pub(super) fn append(&mut self, stream: Stream, data: Bytes) {
-        if !data.is_empty() {
+        let has_room = |last: &&mut Chunk| last.stream == stream && last.data.len() + data.len() <= JOINED;
+        if let Some(last) = self.chunks.back_mut().filter(has_room) {
+            last.data = [&last.data[..], &data].concat().into();
+            (self.end, self.weight) = (last.end(), self.weight + data.len());
+        } else if !data.is_empty() {
             self.weight += data.len() + CHUNK_OVERHEAD;
             let chunk = Chunk { offset: self.end, stream, data };
             self.end = chunk.end();
@@ -169,6 +175,15 @@ mod tests {
         assert!(log.make_room());
         assert_eq!(log.next(0), Next::Lost(5 * CAPACITY as u64 / 4));
         assert_eq!(log.next(waiting.get()), Next::Nothing);
+    }
+
+    #[test]
+    fn short_lines_nearly_fill_the_capacity() {
+        let mut log = Log::default();
+        (0..CAPACITY).for_each(|_| log.append(Stream::Main, "line\n".into()));
+        assert!(log.make_room());
+        let Next::Lost(lost) = log.next(0) else { panic!("nothing was dropped") };
+        assert!(log.end() - lost > CAPACITY as u64 * 95 / 100);
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub(super) fn run(socket: &UnixStream, request: FileRequest) -> Reply<()> {
         }
         FileOp::Pack { name } => send_entry(path).and_then(|()| transfer::pack(socket, path, &name)),
         FileOp::Write(options) => {
-            transfer::write(socket, path, &user, &options).and_then(|()| send_entry(path))
+            transfer::write(socket, path, &user, &accounts, &options).and_then(|()| send_entry(path))
         }
         FileOp::Unpack => transfer::unpack(socket, path, &user).and_then(|()| send_entry(path)),
         FileOp::Watch { recursive, entries, polled } => {
@@ -82,15 +82,20 @@ fn rename(from: &Path, to: &Path, user: &User) -> Reply<()> {
     fs::rename(from, to).map_err(failed("move", from))
 }
 
+pub(super) fn owner_of(wanted: &Permissions, accounts: &Accounts) -> Reply<(Option<u32>, Option<u32>)> {
+    let user = wanted.owner.as_ref().map(|owner| accounts.user(Some(owner))).transpose()?;
+    let group = wanted.group.as_ref().map(|group| accounts.user(Some(&format!("0:{group}")))).transpose()?;
+    Ok((user.map(|it| it.uid), group.map(|it| it.gid)))
+}
+
 /// The owner goes first, since a change of it clears the set-id bits.
-fn change(path: &Path, Permissions { mode, owner, group }: Permissions, accounts: &Accounts) -> Reply<()> {
-    let uid = owner.map(|owner| accounts.user(Some(&owner))).transpose()?.map(|user| user.uid);
-    let gid = group.map(|group| accounts.user(Some(&format!("0:{group}")))).transpose()?.map(|user| user.gid);
+fn change(path: &Path, wanted: Permissions, accounts: &Accounts) -> Reply<()> {
+    let (uid, gid) = owner_of(&wanted, accounts)?;
     if uid.or(gid).is_some() {
         chown(path, uid, gid).map_err(failed("set the owner of", path))?;
     }
     let set = |mode| fs::set_permissions(path, fs::Permissions::from_mode(mode));
-    mode.map_or(Ok(()), set).map_err(failed("set the mode of", path))
+    wanted.mode.map_or(Ok(()), set).map_err(failed("set the mode of", path))
 }
 
 fn remove(path: &Path) -> Reply<()> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, lchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 
@@ -12,9 +12,9 @@ use hibernal_protocol::{End, Reply, WriteOptions};
 use walkdir::WalkDir;
 
 use super::entry::replace_metadata;
-use super::operations::{ensure_directory, ensure_parent};
+use super::operations::{ensure_directory, ensure_parent, owner_of};
 use super::{failed, invalid};
-use hibernal_protocol::accounts::User;
+use hibernal_protocol::accounts::{Accounts, User};
 
 pub(super) fn open_regular(path: &Path) -> Reply<(File, Metadata)> {
     open(File::options().read(true), path)
@@ -77,21 +77,28 @@ fn send_contents(
     blocking::send(socket, &Reply::Ok(()))
 }
 
-pub(super) fn write(socket: &UnixStream, path: &Path, user: &User, options: &WriteOptions) -> Reply<()> {
+pub(super) fn write(
+    socket: &UnixStream,
+    path: &Path,
+    user: &User,
+    accounts: &Accounts,
+    options: &WriteOptions,
+) -> Reply<()> {
     if path.is_dir() {
         return Err(invalid(path, "is a directory"));
     }
+    let replaced = path.metadata().ok().filter(|_| options.atomic);
+    let (uid, gid) = owner_of(&options.permissions, accounts)?;
+    let (usual_uid, usual_gid) = replaced.as_ref().map_or((user.uid, user.gid), |it| (it.uid(), it.gid()));
+    let mode = options.permissions.mode.map(Permissions::from_mode).or(replaced.map(|it| it.permissions()));
     ensure_parent(path, user)?;
     let fill = |at: &Path| -> Reply<()> {
         let (mut file, _) = open(File::options().write(true).create(true).truncate(true).mode(0o644), at)?;
-        fchown(&file, Some(user.uid), Some(user.gid)).map_err(failed("set the owner of", path))?;
+        fchown(&file, uid.or(Some(usual_uid)), gid.or(Some(usual_gid)))
+            .map_err(failed("set the owner of", path))?;
         replace_metadata(&file, &options.metadata).map_err(failed("set the metadata of", path))?;
         // A draft has its mode from the start, or it would show what a private file is to hold.
-        if let Some(mode) = options
-            .mode
-            .map(Permissions::from_mode)
-            .or_else(|| Some(path.metadata().ok()?.permissions()).filter(|_| options.atomic))
-        {
+        if let Some(mode) = mode.clone() {
             file.set_permissions(mode).map_err(failed("set the mode of", path))?;
         }
         while let Frame::Data(_, data) = blocking::next::<End>(socket)? {

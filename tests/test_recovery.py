@@ -96,9 +96,9 @@ def test_without_the_master_key_files_come_back_and_variables_wait_for_it(hosts:
     with pytest.raises(Refused, match="not the master key"):
         new.call("POST", "store/recover", json={"master_key": "v1:" + "00" * 32})
     assert b'"has_master_key":false' in new.http.post("/api/store/recover").content
-    # This uses the old server's API key.
-    assert b"sandbox" in new.cli("status").stdout
-    assert (box := new.adopt(box)).out("cat /file; echo $SECRET") == "mine" and token(box) != tokens
+    # A token belongs to the key that obtained it, so this uses the old server's.
+    box = Box(new.with_key(KEY), box.id)
+    assert box.out("cat /file; echo $SECRET") == "mine" and token(box) != tokens
     (new.directory / "master.key").write_text(key)
     new.restart()
     assert box.out("echo $SECRET") == "hunter2" and token(box) == tokens

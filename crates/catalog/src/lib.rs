@@ -2,6 +2,7 @@
 //! format's versions.
 
 mod change;
+mod migrations;
 pub mod model;
 mod operations;
 mod query;
@@ -15,7 +16,6 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use sqlx::any::AnyPoolOptions;
-use sqlx::migrate::MigrateError;
 use sqlx::{AnyPool, ConnectOptions, Executor};
 
 pub use self::change::{Change, Mark};
@@ -81,12 +81,7 @@ impl Catalog {
             .connect(file.create_if_missing(true).to_url_lossy().as_str())
             .await
             .context("cannot open the catalog")?;
-        sqlx::migrate!().run(&pool).await.map_err(|error| match error {
-            MigrateError::VersionMissing(version) => {
-                anyhow!("the catalog has format {version}, which needs a newer Hibernal")
-            }
-            error => anyhow!("cannot bring the catalog up to date: {error}"),
-        })?;
+        migrations::run(&pool).await?;
         let writer = Writer::start(pool.acquire().await?.detach(), ballast);
         Ok(Self { pool, writer })
     }

@@ -58,7 +58,7 @@ class _Execute(Execution):
         if await self.execute(context, code, env):
             await self.emit({"type": "end_of_execution"})
 
-    def render(self, line: lines.Line) -> str:
+    def encode(self, line: lines.Line) -> str:
         return json.dumps(line) + "\n"
 
     def _context(self, id: str | None, language: str | None) -> Context:

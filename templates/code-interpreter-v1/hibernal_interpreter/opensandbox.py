@@ -93,7 +93,7 @@ class _Code(_Route, Execution):
         for execution in executions:
             execution.interrupt()
 
-    def render(self, line: lines.Line) -> str:
+    def encode(self, line: lines.Line) -> str:
         match line["type"]:
             case "stdout" | "stderr":
                 return _event(line["type"], text=line["text"])

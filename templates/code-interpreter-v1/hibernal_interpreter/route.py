@@ -56,7 +56,7 @@ class Execution(Route):
         # Tornado completes only the latest of two flushes that overlap.
         self._writing = asyncio.Lock()
 
-    def render(self, line: lines.Line) -> str:
+    def encode(self, line: lines.Line) -> str:
         raise NotImplementedError
 
     async def execute(self, context: Context, code: str, env: dict[str, str]) -> bool:
@@ -83,7 +83,7 @@ class Execution(Route):
             await self.emit(lines.error(type(error).__name__, str(error)))
 
     async def emit(self, line: lines.Line) -> None:
-        await self.send(self.render(line))
+        await self.send(self.encode(line))
 
     async def send(self, text: str) -> None:
         async with self._writing:

@@ -37,7 +37,7 @@ test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph targe
 
 # The tests wait much, so two halves run side by side, each in namespaces of its own.
 lane-%:
-	$(ISOLATED) $(VENV)/bin/pytest --lane $*/2
+	$(ISOLATED) $(VENV)/bin/pytest --lane $*/2 -m "not long"
 
 lint: install-test $(WHEEL)
 	cargo fmt --all --check

@@ -183,7 +183,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     lane, lanes = map(int, config.getoption("lane").split("/"))
     # The tests of one module that share a costly template stay together.
-    kept = {"test_interpreter": 0, "test_docker": 1}
+    kept = {"test_interpreter": 0}
     items[:] = [item for at, item in enumerate(items) if kept.get(item.path.stem, at) % lanes == lane - 1]
 
 

@@ -123,6 +123,7 @@ def test_sandbox_that_sleeps_long_is_archived(hosts: Hosts) -> None:
     assert awake.state()[0] == "running" and sleeper.read("/file") == b"mine\n"
 
 
+@pytest.mark.long
 def test_filling_pool_archives_the_longest_sleeper_first(hosts: Hosts) -> None:
     host = hosts.first()
     oldest, newer, writer = (host.create() for _ in range(3))

@@ -47,6 +47,7 @@ def test_time_asleep_does_not_count_toward_a_timeout(box: Box) -> None:
     assert (box.output(command, follow=True).stdout, box.output(command).code) == (b"still here", 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pause", [True, False])
 def test_client_that_never_reads_silences_nobody_and_costs_no_memory(
     server: Server, box: Box, pause: bool

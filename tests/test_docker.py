@@ -14,6 +14,8 @@ from harness.s3 import Mock
 from harness.server import Box, Refused
 from harness.world import MIRROR, NAME, PRIVATE, World
 
+pytestmark = pytest.mark.long
+
 BUILD = r"""mkdir -p app/bin; cd app; install ../busybox bin/
 cat >Dockerfile <<END
 FROM scratch

@@ -32,6 +32,7 @@ def drill(server: Server, *flags: str) -> tuple[int, dict[str, Any], str]:
     )
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_drill_passes_fifty_of_fifty(server: Server) -> None:
     code, cases, said = drill(server, "--concurrency=8", "--disk-size=512KiB")
@@ -67,6 +68,7 @@ def serving(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
             listener.shutdown()
 
 
+@pytest.mark.long
 def test_drill_passes_through_the_loss_of_the_host(hosts: Hosts) -> None:
     (host := hosts.empty()).cli("template", "import", "base", str(BASE))
     key = (host.directory / "master.key").read_text()

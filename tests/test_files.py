@@ -46,7 +46,7 @@ def as_form(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield b"\r\n--edge--\r\n"
 
 
-@pytest.mark.parametrize("size", [0, 19_000, GIB])
+@pytest.mark.parametrize("size", [0, 19_000, pytest.param(GIB, marks=pytest.mark.long)])
 @pytest.mark.parametrize("api", ["native", "e2b"])
 def test_transfers_are_exact_and_leave_server_memory_flat(
     server: Server, box: Box, size: int, api: str

@@ -77,6 +77,7 @@ def test_host_lost_at_any_step_never_repeats_the_effect(hosts: Hosts, effects: E
     assert answers == ["ran", *["unknown"] * 5, "replayed"]
 
 
+@pytest.mark.long
 def test_host_lost_at_any_store_operation_never_repeats_the_effect(hosts: Hosts, effects: Effects) -> None:
     box, answers = (host := hosts.first()).create(save_interval_seconds=3600), set()
     # The intent and the receipt are two operations each, and the save between them three.

@@ -155,6 +155,7 @@ def test_rollback_to_a_missing_point_changes_nothing(server: Server, box: Box) -
     )
 
 
+@pytest.mark.long
 def test_fifty_rollbacks_with_a_crash_at_each_step_always_leave_the_old_state_or_the_new(
     server: Server, box: Box
 ) -> None:

@@ -1,10 +1,13 @@
-# The tests that need more than `make test` installs. For either half alone, TESTS replaces its selection.
+# The tests that need more than `make test` installs, and the long ones. For one part alone, TESTS replaces its selection.
 
-.PHONY: test-lab test-minio test-vm install-lab
+.PHONY: test-lab test-long test-minio test-vm install-lab
 
-# The VM keeps only one CPU busy, so the two run side by side.
-test-lab: build-$(BUILD) $(BASE) $(WHEEL) $(TOOLS) target/lab/kernel/initramfs
-	$(MAKE) --jobs 2 --keep-going test-minio test-vm
+# The VM keeps only one CPU busy, so the other parts run beside it.
+test-lab: build-$(BUILD) test-inputs $(WHEEL) $(TOOLS) target/lab/kernel/initramfs
+	$(MAKE) --jobs 2 --keep-going test-vm test-long test-minio
+
+test-long: build-$(BUILD) test-inputs $(WHEEL)
+	$(ISOLATED) $(VENV)/bin/pytest -m long $(TESTS)
 
 test-minio: build-$(BUILD) $(BASE) $(WHEEL) target/busybox $(TOOLS)
 	$(ISOLATED) $(VENV)/bin/pytest --minio $(or $(TESTS),@tests/lab/minio.txt)

@@ -8,6 +8,7 @@ BASE := target/base.tar
 export BUILD ?= debug
 WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
+POSTGRES := target/postgres/unpacked
 ISOLATED := $(SUDO) scripts/isolated.sh
 
 .PHONY: run build build-debug build-release wheel test test-rust test-inputs lint bench install-run install-test
@@ -23,14 +24,14 @@ build-debug build-release: build-%: target/criu | install-run
 	install --compare target/criu target/$*/criu
 
 # Downloads run beside the compiler.
-test: $(WHEEL) target/criu
+test: $(WHEEL) target/criu $(POSTGRES)
 	$(MAKE) --jobs 2 alone-test-rust alone-test-inputs
 	$(if $(TESTS),$(ISOLATED) $(VENV)/bin/pytest $(TESTS),$(MAKE) --jobs 2 --keep-going --output-sync=none lane-1 lane-2)
 
 alone-test-rust alone-test-inputs: alone-%:
 	MAKEFLAGS= $(MAKE) $*
 
-test-rust: lint build-$(BUILD)
+test-rust: lint build-$(BUILD) $(POSTGRES)
 	cargo test $(if $(filter release,$(BUILD)),--release) --locked --workspace
 
 test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph target/osb target/registry target/mirror/made
@@ -74,6 +75,14 @@ target/registry: | install-test
 	mkdir -p $@.d
 	cd $@.d && apt-get download docker-registry && dpkg -x docker-registry_*.deb .
 	cp $@.d/usr/bin/docker-registry $@ && rm -r $@.d
+
+# Unpacked, since installing it would start a service.
+$(POSTGRES): | install-test
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download $$(apt-cache depends postgresql | grep -o 'postgresql-[0-9]\+') && dpkg -x *.deb .
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get satisfy -y -qq --no-install-recommends \
+		"$$(dpkg-deb --field $(@D)/*.deb Depends | tr , '\n' | grep '^ *lib' | grep -v llvm | paste -sd ,)"
+	@touch $@
 
 target/mirror/made: tests/mirror.sh templates/code-interpreter-v1/requirements.txt $(BASE) | $(VENV)/installed
 	$(SUDO) tests/mirror.sh $(@D)

@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,10 +18,16 @@ from harness.world import MIRROR, World
 
 
 @pytest.fixture(scope="session")
-def scratch() -> Iterator[Path]:
+def scratch(request: pytest.FixtureRequest) -> Iterator[Path]:
     require_isolation()
     directory = Path(tempfile.mkdtemp(prefix="hibernal-test-", dir="/var/tmp"))
-    yield directory
+    with ExitStack() as stack:
+        if request.config.getoption("postgres"):
+            from harness.postgres import Postgres
+
+            stack.callback((postgres := Postgres(Path(tempfile.mkdtemp(dir=directory)))).crash)
+            Server.new_catalog = postgres.create
+        yield directory
     sh(f"rm -rf --one-file-system {directory}")
 
 
@@ -176,6 +183,7 @@ def small_root(scratch: Path, tiny_root: Path) -> Path:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--minio", action="store_true", help="use MinIO, and not a mock of S3")
+    parser.addoption("--postgres", action="store_true", help="keep catalogs in PostgreSQL, and not in SQLite")
     parser.addoption("--lane", default="1/1", help="with 2/3, run the second of every three tests")
 
 

@@ -75,7 +75,7 @@ NEEDS = {
     "administer": "DELETE @/quarantine, PATCH /api/teams/{team}, GET /api/teams/{team}/events",
     "operate": """
         POST /api/store/recover, POST /api/store/verify, POST /api/store/gc, POST /api/teams,
-        DELETE /api/teams/{team}""",
+        DELETE /api/teams/{team}, GET /metrics""",
     "token": """
         GET envd/envs, GET POST envd/files, POST envd/Start, POST envd/Connect, POST envd/List,
         POST envd/SendInput, POST envd/StreamInput, POST envd/CloseStdin, POST envd/Update,

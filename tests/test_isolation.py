@@ -81,5 +81,5 @@ def test_token_opens_only_its_own_sandbox_and_never_enters_it(server: Server) ->
 
 def test_variables_and_keys_are_not_stored_in_the_clear(server: Server) -> None:
     server.create(env={"SECRET": "swordfish-swordfish"}).out("true")
-    stored = b"".join(path.read_bytes() for path in server.directory.glob("catalog.db*"))
+    stored = server.stored()
     assert b"sealed_env" in stored and b"swordfish" not in stored and KEY.encode() not in stored

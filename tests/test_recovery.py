@@ -2,9 +2,8 @@
 
 import itertools
 import shutil
-import sqlite3
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -238,8 +237,7 @@ def test_surviving_data_disk_works_on_a_replacement_machine_and_fences_a_twin(ho
     kernel.wipe(old.directory, old.owner)
     hosts.all.append(new := Host(hosts.scratch / "moved", hosts.backend, f"--store={hosts.bucket.url}"))
     sh(f"cp -a --sparse=always {old.directory} {new.directory}")
-    with closing(sqlite3.connect(new.directory / "catalog.db")) as catalog, catalog:
-        catalog.execute("UPDATE nodes SET boot_id = 'another machine'")
+    new.sql("UPDATE nodes SET boot_id = 'another machine'")
     new.start()
     assert new.store()["standing"] == "owner" and new.adopt(box).read("/file") == b"unsaved\n"
     new.adopt(box).save()

@@ -121,7 +121,7 @@ time.sleep(600)"""
     with tarfile.open(fileobj=io.BytesIO(export.content)) as files:
         assert any(name.endswith("/trace") for name in files.getnames())
     assert held.encode() in export.content and not any(form.encode() in export.content for form in forms)
-    assert not found_in(VALUE, server.log, *server.directory.glob("catalog.db*"))
+    assert not found_in(VALUE, server.log) and VALUE.encode() not in server.stored()
     views = [f"sandboxes/{box.id}/{it}" for it in ["network", "events", "commands"]]
     assert VALUE not in json.dumps(
         [server.call("GET", it) for it in [*views, "secrets", "teams/default/events"]]

@@ -65,7 +65,7 @@ def test_teams_have_names_of_their_own_and_acts_are_logged(server: Server, team:
         (kind, "key admin") for kind in ["team_created", "key_created", "team_changed", "key_revoked"]
     ]
     assert b"idle 1h" in team.cli("team", "info").stdout and b"revoked at" in team.cli("key", "ls").stdout
-    stored = b"".join(file.read_bytes() for file in server.directory.glob("catalog.db*"))
+    stored = server.stored()
     assert not any(key.encode() in stored for key in [KEY, team.key, member.key])
 
 

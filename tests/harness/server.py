@@ -9,11 +9,11 @@ import signal
 import socket
 import sqlite3
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import httpx
 
@@ -46,6 +46,9 @@ class Result:
 
 
 class Server:
+    #: Where it is set, this makes a database for each new data directory.
+    new_catalog: ClassVar[Callable[[], str] | None] = None
+
     def __init__(self, directory: Path, *flags: str) -> None:
         self.directory = directory
         self.flags = flags
@@ -69,6 +72,10 @@ class Server:
         """Returns as soon as the server answers, or has crashed as it was asked to."""
         command = [str(BINARY), "serve", f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
         env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at} | self.variables
+        if Server.new_catalog and not (self.directory / "lock").exists():
+            self.directory.mkdir(exist_ok=True)
+            (self.directory / "lock").write_text(Server.new_catalog())
+        env = {"HIBERNAL_CATALOG": self.catalog} | env
         with self.log.open("ab") as log:
             self.process = subprocess.Popen([*command, *self.flags, *flags], env=env, stderr=log)
         until(lambda: self._is_up(may_crash=bool(crash_at)), 120)
@@ -114,9 +121,29 @@ class Server:
         """All that a reboot does to the server's own state, without one."""
         self.kill()
         kernel.wipe(self.directory, self.owner)
-        with closing(sqlite3.connect(self.directory / "catalog.db")) as catalog, catalog:
-            catalog.execute("UPDATE nodes SET boot_id = 'an earlier boot'")
+        self.sql("UPDATE nodes SET boot_id = 'an earlier boot'")
         self.start()
+
+    @property
+    def catalog(self) -> str:
+        """What `new_catalog` has given, if anything. It is kept in a file that the server never reads."""
+        return (self.directory / "lock").read_text() if Server.new_catalog else ""
+
+    def sql(self, statement: str) -> list[Any]:
+        if self.catalog:
+            # Importing it is slow under emulation.
+            from .postgres import run
+
+            return run(self.catalog, statement)
+        with closing(sqlite3.connect(self.directory / "catalog.db")) as catalog, catalog:
+            return catalog.execute(statement).fetchall()
+
+    def stored(self) -> bytes:
+        """All that the catalog holds."""
+        if self.catalog:
+            tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+            return repr([self.sql(f"SELECT * FROM {table}") for (table,) in tables]).encode()
+        return b"".join(path.read_bytes() for path in self.directory.glob("catalog.db*"))
 
     def close(self) -> None:
         """Removes every sandbox and ends the server."""

@@ -53,7 +53,7 @@ def test_files_go_both_ways_and_the_keys_stay_outside(it: Setting, hosts: Hosts)
     assert (it.bucket.read("set/a b"), it.bucket.read("set/copy")) == (b"one\ntwo\n", large)
     assert b"Read-only" in it.create(read_only=True).run("rm /bucket/copy").stderr
     seen = box.out("env; cat /proc/mounts /proc/self/mountinfo; cat /proc/[0-9]*/cmdline /proc/$$/environ")
-    stored = b"".join(path.read_bytes() for path in it.host.directory.glob("catalog.db*")).decode("latin-1")
+    stored = it.host.stored().decode("latin-1")
     assert all(PASSWORD not in text for text in [seen, stored, str(box.info()), it.host.log.read_text()])
     (worker,) = box.fork(worker={"parent": box.id})
     assert (worker.info()["mounts"], box.fork()[0].out("cat '/bucket/a b'")) == ([], "one\ntwo")

@@ -94,7 +94,7 @@ impl Routes {
             }
             // A signed URL, which names no sandbox.
             None if path == "/files" => &self.envd,
-            None if path == "/api" || path.starts_with("/api/") => &self.native,
+            None if path == "/api" || path == "/metrics" || path.starts_with("/api/") => &self.native,
             None if path.starts_with("/v1/") => &self.opensandbox,
             None if path == "/mcp" => &self.mcp,
             None => &self.control,

@@ -18,6 +18,13 @@ CREATE TABLE nodes (
     boot_id TEXT NOT NULL
 );
 
+-- Only in PostgreSQL: the process that writes for a node, and how many transactions the node has committed.
+CREATE TABLE writers (
+    node TEXT PRIMARY KEY,
+    token BIGINT NOT NULL,
+    serial BIGINT NOT NULL
+);
+
 -- A template that was replaced or removed has no tag, and stays while sandboxes or snapshots use it.
 CREATE TABLE templates (
     id BIGINT PRIMARY KEY,

@@ -2,60 +2,36 @@
 //! format's versions.
 
 mod change;
+mod error;
 mod migrations;
 pub mod model;
 mod operations;
+mod postgres;
 mod query;
 mod saving;
+mod sqlite;
 mod teams;
 mod templates;
+mod transfer;
 mod volumes;
 mod writer;
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
-use sqlx::any::AnyPoolOptions;
-use sqlx::{AnyPool, ConnectOptions, Executor};
+use anyhow::{Context, bail};
+use jiff::Timestamp;
+use sqlx::AnyPool;
 
 pub use self::change::{Change, Mark};
+pub use self::error::{Error, Result};
 pub use self::operations::OperationChange;
+pub use self::postgres::Database;
 pub use self::query::{Cursor, Filter};
 pub use self::teams::TeamChange;
 pub use self::templates::TemplateChange;
+pub use self::transfer::move_to;
 pub use self::writer::Survives;
 use self::writer::Writer;
-
-const READERS: u32 = 3;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the name is taken")]
-    NameTaken,
-    #[error("the disk that holds the catalog is full")]
-    DiskFull,
-    #[error("the catalog failed: {0:#}")]
-    Other(anyhow::Error),
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
-        match error.as_database_error() {
-            Some(error) if error.is_unique_violation() => Self::NameTaken,
-            // SQLITE_FULL, SQLITE_IOERR_SHMSIZE, and PostgreSQL's disk_full.
-            Some(error) if matches!(error.code().as_deref(), Some("13" | "4874" | "53100")) => Self::DiskFull,
-            _ => Self::Other(anyhow!("{error}")),
-        }
-    }
-}
-
-impl From<serde_json::Error> for Error {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Other(anyhow!("a record is malformed: {error}"))
-    }
-}
 
 #[derive(Debug)]
 pub struct Catalog {
@@ -64,35 +40,50 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Opens the SQLite catalog in `directory`, making it or bringing it up to date.
-    pub async fn open(directory: &Path) -> anyhow::Result<Self> {
-        sqlx::any::install_default_drivers();
-        let ballast = directory.join("catalog.ballast");
-        writer::drop_ballast(&ballast).await;
-        let file = sqlx::sqlite::SqliteConnectOptions::new().filename(directory.join("catalog.db"));
-        let pool = AnyPoolOptions::new()
-            .max_connections(READERS + 1)
-            .test_before_acquire(false)
-            .after_connect(|connection, _| {
-                let pragmas =
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON";
-                Box::pin(async move { connection.execute(pragmas).await.map(drop) })
-            })
-            .connect(file.create_if_missing(true).to_url_lossy().as_str())
-            .await
-            .context("cannot open the catalog")?;
-        migrations::run(&pool).await?;
-        let writer = Writer::start(pool.acquire().await?.detach(), ballast);
+    /// Opens the catalog of the node whose data is in `directory`, making it or bringing it up to date. Without a
+    /// `database` it is a SQLite file there.
+    pub async fn open(
+        directory: &Path,
+        node: &model::NodeId,
+        database: Option<&Database>,
+    ) -> anyhow::Result<Self> {
+        // Or the server would find an empty catalog, and end the sandboxes that it does not list.
+        let opened = match (database, postgres::Serial::read(directory).await?) {
+            (None, Some(_)) => bail!("this server's catalog is in PostgreSQL; name it with --catalog"),
+            (Some(_), None) if sqlite::file(directory).try_exists()? => bail!(
+                "this server's catalog is in its data directory; \"hibernal catalog move\" takes it to PostgreSQL"
+            ),
+            (None, None) => sqlite::open(directory).await.map(|(pool, it)| (pool, Writer::start(it))),
+            (Some(database), known) => {
+                database.open(directory, node, known).await.map(|(pool, it)| (pool, Writer::start(it)))
+            }
+        };
+        let (pool, writer) = opened.context("cannot open the catalog")?;
         Ok(Self { pool, writer })
     }
 
-    /// Applies all of the changes or none, after those deferred so far, and returns once they are durable.
+    fn reader(&self) -> Result<&AnyPool> {
+        self.reachable_since().map(|_| &self.pool)
+    }
+
+    /// Fails while the database is away. That is noticed within a second, or some more if it only falls silent.
+    pub fn reachable_since(&self) -> Result<Timestamp> {
+        self.writer.reach.borrow().clone().map_err(Error::Away)
+    }
+
+    pub async fn await_reachable(&self) {
+        drop(self.writer.reach.clone().wait_for(|reach| reach.is_ok()).await);
+    }
+
+    /// Applies all of the changes or none, after those deferred so far, and returns once they are durable. If the
+    /// database goes away just as it commits them, this waits until it is back and tells which it was.
     pub async fn commit(&self, changes: Vec<Change>) -> Result<()> {
         self.commit_to(Survives::PowerCut, changes).await
     }
 
     /// For changes that may mean nothing after a reboot, and so need not wait for the disk.
     pub async fn commit_to(&self, survives: Survives, changes: Vec<Change>) -> Result<()> {
+        self.reachable_since()?;
         self.writer.commit(changes, survives).await
     }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::to_string as json;
 use sqlx::{AnyConnection, query, query_as, query_scalar};
 
-use crate::model::{Operation, Sandbox, SandboxId, Snapshot, Stage, TeamId};
+use crate::model::{Operation, Sandbox, SandboxId, Snapshot, Stage, TeamId, word};
 use crate::query::parse;
 use crate::{Catalog, Result};
 
@@ -25,10 +25,6 @@ pub enum OperationChange {
     Forget,
 }
 
-fn column(stage: Stage) -> Result<String> {
-    Ok(json(&stage)?.trim_matches('"').into())
-}
-
 impl OperationChange {
     pub(crate) async fn apply(&self, sandbox: &SandboxId, db: &mut AnyConnection) -> Result<()> {
         let of_sandbox = |sql: &'static str| query(sql).bind(sandbox.as_str());
@@ -41,7 +37,7 @@ impl OperationChange {
                  WHERE operations.stage <> 'void'",
             )
             .bind(&operation.key)
-            .bind(column(operation.stage)?)
+            .bind(word(&operation.stage))
             .bind(operation.began_at.as_microsecond())
             .bind(at.map(|at| at.as_microsecond()))
             .bind(json(&operation.attempt)?)
@@ -92,7 +88,13 @@ impl Catalog {
         let query = query_as(
             "SELECT key, stage, began_at, changed_at, record FROM operations WHERE sandbox = $1 AND key = $2",
         );
-        query.bind(sandbox.as_str()).bind(key).fetch_optional(&self.pool).await?.map(operation).transpose()
+        query
+            .bind(sandbox.as_str())
+            .bind(key)
+            .fetch_optional(self.reader()?)
+            .await?
+            .map(operation)
+            .transpose()
     }
 
     /// Newest first.
@@ -105,8 +107,8 @@ impl Catalog {
         let query = query_scalar(
             "SELECT key FROM operations WHERE sandbox = $1 AND ($2 = '' OR stage = $2) ORDER BY began_at DESC LIMIT $3",
         );
-        let query = query.bind(sandbox.as_str()).bind(stage.map(column).transpose()?.unwrap_or_default());
-        Ok(query.bind(i64::from(limit)).fetch_all(&self.pool).await?)
+        let query = query.bind(sandbox.as_str()).bind(stage.as_ref().map(word).unwrap_or_default());
+        Ok(query.bind(i64::from(limit)).fetch_all(self.reader()?).await?)
     }
 
     pub async fn unsaved_operations(
@@ -118,24 +120,24 @@ impl Catalog {
             "SELECT key, stage, began_at, changed_at, record FROM operations
              WHERE sandbox = $1 AND changed_at IS NOT NULL LIMIT $2",
         );
-        let rows = query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(&self.pool).await?;
+        let rows = query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(self.reader()?).await?;
         rows.into_iter().map(operation).collect()
     }
 
     pub async fn count_operations(&self, sandbox: &SandboxId) -> Result<i64> {
         let query = query_scalar("SELECT COUNT(*) FROM operations WHERE sandbox = $1");
-        Ok(query.bind(sandbox.as_str()).fetch_one(&self.pool).await?)
+        Ok(query.bind(sandbox.as_str()).fetch_one(self.reader()?).await?)
     }
 
     pub async fn size_of_operations(&self, sandbox: &SandboxId) -> Result<i64> {
         let query =
             query_scalar("SELECT COALESCE(SUM(LENGTH(record)), 0) FROM operations WHERE sandbox = $1");
-        Ok(query.bind(sandbox.as_str()).fetch_one(&self.pool).await?)
+        Ok(query.bind(sandbox.as_str()).fetch_one(self.reader()?).await?)
     }
 
     pub async fn has_started_operations(&self, sandbox: &SandboxId) -> Result<bool> {
         let query = query("SELECT key FROM operations WHERE sandbox = $1 AND stage = 'started' LIMIT 1");
-        Ok(query.bind(sandbox.as_str()).fetch_optional(&self.pool).await?.is_some())
+        Ok(query.bind(sandbox.as_str()).fetch_optional(self.reader()?).await?.is_some())
     }
 
     /// Oldest first.
@@ -143,11 +145,11 @@ impl Catalog {
         let query = query_scalar(
             "SELECT record FROM sandboxes WHERE team = $1 AND request_key = $2 ORDER BY created_at, id",
         );
-        parse(query.bind(team.as_str()).bind(key).fetch_all(&self.pool).await?)
+        parse(query.bind(team.as_str()).bind(key).fetch_all(self.reader()?).await?)
     }
 
     pub async fn snapshot_made_by(&self, team: &TeamId, key: &str) -> Result<Option<Snapshot>> {
         let query = query_scalar("SELECT record FROM snapshots WHERE team = $1 AND request_key = $2");
-        Ok(parse(query.bind(team.as_str()).bind(key).fetch_optional(&self.pool).await?)?.pop())
+        Ok(parse(query.bind(team.as_str()).bind(key).fetch_optional(self.reader()?).await?)?.pop())
     }
 }

@@ -1,12 +1,11 @@
 //! The one task that writes, so that changes keep their order and those that arrive together share an fsync.
 
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use sqlx::AnyConnection;
-use tokio::sync::{broadcast, mpsc, oneshot};
-use tokio::time::{Instant, timeout_at};
+use jiff::Timestamp;
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::model::SandboxId;
 use crate::{Change, Error, Result};
@@ -14,14 +13,18 @@ use crate::{Change, Error, Result};
 const QUEUE: usize = 256;
 /// How long a deferred change waits for company.
 const LINGER: Duration = Duration::from_millis(100);
-/// Space that is given up when the disk fills, so that sandboxes can still be paused and removed.
-const BALLAST: u64 = 16 << 20;
+/// Deferred jobs that wait for a database that is away.
+const MOST_HELD: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Writer {
     jobs: mpsc::Sender<Job>,
     pub(crate) events: broadcast::Sender<SandboxId>,
+    pub(crate) reach: watch::Receiver<Reach>,
 }
+
+/// Since when the database has been there, or why it is away.
+type Reach = std::result::Result<Timestamp, String>;
 
 /// What a commit survives once it has returned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +34,29 @@ pub enum Survives {
     PowerCut,
 }
 
+pub(crate) enum Applied {
+    Yes,
+    /// The database went away as it was told to commit.
+    Perhaps,
+}
+
+/// The writer's connection to one kind of database.
+pub(crate) trait Session: Send + 'static {
+    /// How long it may go untended.
+    const PULSE: Duration = Duration::MAX;
+
+    /// In one transaction.
+    fn apply(
+        &mut self,
+        changes: &[&Change],
+        survives: Survives,
+    ) -> impl Future<Output = Result<Applied>> + Send;
+
+    /// Gets ready for the next transaction, and fails while the database is away. After [`Applied::Perhaps`] it
+    /// returns, once, whether that was committed.
+    fn tend(&mut self) -> impl Future<Output = Result<Option<bool>>> + Send;
+}
+
 struct Job {
     changes: Vec<Change>,
     survives: Survives,
@@ -38,11 +64,12 @@ struct Job {
 }
 
 impl Writer {
-    pub(crate) fn start(connection: AnyConnection, ballast: PathBuf) -> Self {
-        let (jobs, queue) = mpsc::channel(QUEUE);
+    pub(crate) fn start(session: impl Session) -> Self {
+        let ((jobs, queue), (tell, reach)) = (mpsc::channel(QUEUE), watch::channel(Ok(Timestamp::now())));
         let events = broadcast::Sender::new(QUEUE);
-        tokio::spawn(run(connection, queue, events.clone(), ballast));
-        Self { jobs, events }
+        let books = Books { events: events.clone(), reach: tell, held: Vec::new(), in_doubt: Vec::new() };
+        tokio::spawn(run(session, queue, books));
+        Self { jobs, events, reach }
     }
 
     pub(crate) async fn commit(&self, changes: Vec<Change>, survives: Survives) -> Result<()> {
@@ -56,103 +83,91 @@ impl Writer {
     }
 }
 
-struct Session {
-    connection: AnyConnection,
-    /// What the connection is set to.
-    survives: Option<Survives>,
+/// What has become of the jobs.
+struct Books {
+    events: broadcast::Sender<SandboxId>,
+    reach: watch::Sender<Reach>,
+    /// They go first when the database is back.
+    held: Vec<Job>,
+    /// Their callers wait. One that was told of a failure would delete what the catalog may now refer to.
+    in_doubt: Vec<Job>,
 }
 
-async fn run(
-    connection: AnyConnection,
-    mut queue: mpsc::Receiver<Job>,
-    events: broadcast::Sender<SandboxId>,
-    ballast: PathBuf,
-) {
-    let mut has_ballast = take_ballast(&ballast).await;
-    let (mut session, mut jobs) = (Session { connection, survives: None }, Vec::new());
-    while queue.recv_many(&mut jobs, QUEUE).await > 0 {
+impl Books {
+    fn close(&mut self, job: Job, result: Result<()>) {
+        for change in &job.changes {
+            if let Change::AddEvent { sandbox, .. } | Change::PutEvent { sandbox, .. } = change {
+                drop(self.events.send(sandbox.clone()));
+            }
+        }
+        if let Err(Error::Away(cause)) = &result {
+            self.note_away(cause.clone());
+        }
+        match (job.done, result) {
+            (Some(done), result) => drop(done.send(result)),
+            (None, Err(Error::Away(_))) if self.held.len() < MOST_HELD => {
+                self.held.push(Job { done: None, ..job });
+            }
+            (None, Err(error)) => tracing::warn!("cannot keep a record: {error}"),
+            (None, Ok(())) => {}
+        }
+    }
+
+    fn note_away(&self, cause: String) {
+        if self.reach.send_replace(Err(cause.clone())).is_ok() {
+            tracing::warn!("{}", Error::Away(cause));
+        }
+    }
+
+    /// Returns the jobs if they have failed together, and may do better alone.
+    async fn apply(&mut self, session: &mut impl Session, mut jobs: Vec<Job>) -> Vec<Job> {
+        let changes: Vec<_> = jobs.iter().flat_map(|job| &job.changes).collect();
+        let Some(survives) = jobs.iter().map(|job| job.survives).max() else { return jobs };
+        match session.apply(&changes, survives).await {
+            Ok(Applied::Yes) => jobs.drain(..).for_each(|job| self.close(job, Ok(()))),
+            Ok(Applied::Perhaps) => self.in_doubt.append(&mut jobs),
+            Err(error) if jobs.len() == 1 => self.close(jobs.remove(0), Err(error)),
+            Err(_) => {}
+        }
+        jobs
+    }
+
+    async fn tend(&mut self, session: &mut impl Session) {
+        let was_committed = match session.tend().await {
+            Ok(was_committed) => was_committed,
+            Err(Error::Away(cause)) => return self.note_away(cause),
+            Err(error) => return self.note_away(error.to_string()),
+        };
+        let decided = std::mem::take(&mut self.in_doubt);
+        if was_committed == Some(true) {
+            decided.into_iter().for_each(|job| self.close(job, Ok(())));
+        } else {
+            self.held.splice(..0, decided);
+        }
+        if self.reach.borrow().is_err() {
+            self.reach.send_modify(|reach| *reach = Ok(Timestamp::now()));
+            tracing::info!("the catalog's database is back");
+        }
+    }
+}
+
+async fn run<S: Session>(mut session: S, mut queue: mpsc::Receiver<Job>, mut books: Books) {
+    loop {
+        books.tend(&mut session).await;
+        let is_away = books.reach.borrow().is_err();
+        let mut jobs = if is_away { Vec::new() } else { std::mem::take(&mut books.held) };
+        if jobs.is_empty() && timeout(S::PULSE, queue.recv_many(&mut jobs, QUEUE)).await == Ok(0) {
+            return;
+        }
         let due = Instant::now() + LINGER;
-        while jobs.len() < QUEUE && jobs.iter().all(|job| job.done.is_none()) {
+        while (1..QUEUE).contains(&jobs.len()) && jobs.iter().all(|job| job.done.is_none()) {
             if !matches!(timeout_at(due, queue.recv_many(&mut jobs, QUEUE)).await, Ok(1..)) {
                 break;
             }
         }
-        let together = apply(&mut session, &jobs).await;
-        if matches!(together, Err(Error::DiskFull)) {
-            drop_ballast(&ballast).await;
-            has_ballast = false;
+        // One job's failure must not take the others with it.
+        for job in books.apply(&mut session, jobs).await {
+            books.apply(&mut session, vec![job]).await;
         }
-        for job in jobs.drain(..) {
-            // One job's failure must not take the others with it.
-            let result = match together {
-                Ok(()) => Ok(()),
-                Err(_) => apply(&mut session, std::slice::from_ref(&job)).await,
-            };
-            for change in &job.changes {
-                if let Change::AddEvent { sandbox, .. } | Change::PutEvent { sandbox, .. } = change {
-                    drop(events.send(sandbox.clone()));
-                }
-            }
-            match (job.done, result) {
-                (Some(done), result) => drop(done.send(result)),
-                (None, Err(error)) => tracing::warn!("cannot keep a record: {error}"),
-                (None, Ok(())) => {}
-            }
-        }
-        has_ballast = has_ballast || take_ballast(&ballast).await;
     }
-}
-
-async fn apply(Session { connection, survives }: &mut Session, jobs: &[Job]) -> Result<()> {
-    let changes: Vec<_> = jobs.iter().flat_map(|job| &job.changes).collect();
-    if changes.is_empty() {
-        return Ok(());
-    }
-    let needed = jobs.iter().map(|job| job.survives).max();
-    if needed != *survives {
-        let level = if needed == Some(Survives::PowerCut) {
-            "PRAGMA synchronous = FULL"
-        } else {
-            "PRAGMA synchronous = NORMAL"
-        };
-        // This takes effect as it is parsed, so it must not be served from the cache of statements.
-        sqlx::query(level).persistent(false).execute(&mut *connection).await?;
-        *survives = needed;
-    }
-    let result = async {
-        execute(connection, "BEGIN").await?;
-        for change in changes {
-            change.apply(connection).await?;
-        }
-        execute(connection, "COMMIT").await
-    }
-    .await;
-    if result.is_err() {
-        // SQLite has rolled back by itself after some errors, which sqlx's own transactions lose track of.
-        drop(execute(connection, "ROLLBACK").await);
-    }
-    result
-}
-
-async fn execute(connection: &mut AnyConnection, sql: &'static str) -> Result<()> {
-    Ok(sqlx::query(sql).execute(connection).await.map(drop)?)
-}
-
-/// False where the disk has too little room to spare.
-async fn take_ballast(path: &Path) -> bool {
-    let path = path.to_owned();
-    let take = move || {
-        let file = std::fs::File::create(path)?;
-        let space = rustix::fs::fstatvfs(&file)?;
-        if space.f_bavail * space.f_frsize < 2 * BALLAST {
-            return Ok(false);
-        }
-        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, BALLAST)?;
-        std::io::Result::Ok(true)
-    };
-    matches!(tokio::task::spawn_blocking(take).await, Ok(Ok(true)))
-}
-
-pub(crate) async fn drop_ballast(path: &Path) {
-    drop(tokio::fs::remove_file(path).await);
 }

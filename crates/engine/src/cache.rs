@@ -106,7 +106,8 @@ impl Engine {
 
 pub(crate) async fn expire(engine: &Engine) {
     while engine.stopping.run_until_cancelled(tokio::time::sleep(CHECK)).await.is_some() {
-        if let Err(error) = engine.evict_unused_since(None, Timestamp::now() - KEPT_FOR).await {
+        let evict = || engine.evict_unused_since(None, Timestamp::now() - KEPT_FOR);
+        if let Some(Err(error)) = engine.despite_outages(evict).await {
             tracing::error!("cannot clean the cache: {error}");
         }
     }

@@ -43,6 +43,7 @@ impl Engine {
                 return Ok(());
             }
         }
+        self.telemetry.note_refusal();
         Err(Error::new(
             ErrorKind::Unavailable,
             format!("{}, and no sandbox is idle; try again later", problem()),

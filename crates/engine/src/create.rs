@@ -1,7 +1,7 @@
 //! Making a sandbox.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hibernal_catalog::{Change, OperationChange};
 use hibernal_disk::Kind;
@@ -156,7 +156,7 @@ impl Engine {
         new: NewSandbox,
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
-        let mut new = self.admit(caller, new)?;
+        let (began, mut new) = (Instant::now(), self.admit(caller, new)?);
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let claim = engine.claim_key(&caller.team, keyed, "create").await?;
@@ -171,6 +171,7 @@ impl Engine {
             let entrypoint = new.entrypoint.take();
             let order = Order { request, ..engine.order(caller, seed, new).await? };
             let sandbox = engine.fill(order, resources).await?;
+            engine.telemetry.note_create(began);
             let user = Some(sandbox.image_user());
             if let Some(service) = entrypoint.map(|it| NewService { user: it.user.or(user), ..it })
                 && let Err(error) = sandbox.put_service(ENTRYPOINT.into(), service).await
@@ -430,6 +431,7 @@ impl Engine {
             let inherit = heir_of.clone().map(|source| OperationChange::Inherit(source, self.saver.tick()));
             changes.extend(inherit.map(|keys| Change::Operations(record.id.clone(), keys)));
             self.commit_about(store::of_sandbox(&record), changes).await?;
+            self.telemetry.count(EventKind::Created, Reason::Requested);
             Ok(turn)
         };
         let turn = match recorded.await {

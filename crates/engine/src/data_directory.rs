@@ -5,10 +5,10 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::model::NodeId;
-use crate::once_released;
+use crate::{Database, once_released};
 
 /// Whoever can read this file in the data directory can use the server.
 pub const ADMIN_KEY_FILE: &str = "admin.key";
@@ -62,6 +62,13 @@ impl DataDirectory {
         drop(fs::write(path.join("run/owner"), format!("{owner}\n")));
         Ok(Self { path, lock: Lock { _file: lock }, node, owner })
     }
+}
+
+/// Takes the catalog of a server that is stopped to PostgreSQL, and returns where the old one is left.
+pub async fn move_catalog(path: &Path, to: &Database, progress: impl FnMut(&str, u64)) -> Result<PathBuf> {
+    ensure!(path.join("node").try_exists()?, "{} is no server's data directory", path.display());
+    let directory = DataDirectory::open(path).with_context(|| format!("cannot use {}", path.display()))?;
+    hibernal_catalog::move_to(to, &directory.path, &directory.node, progress).await
 }
 
 pub(crate) fn read_or_create(path: &Path, make: impl FnOnce() -> String) -> Result<String> {

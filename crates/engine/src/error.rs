@@ -114,6 +114,11 @@ impl From<hibernal_catalog::Error> for Error {
             hibernal_catalog::Error::DiskFull => {
                 Self::new(ErrorKind::DiskFull, "the host's disk is full; free some space")
             }
+            hibernal_catalog::Error::Nul => Self::invalid(error.to_string()),
+            // Its cause may name hosts and users, which are the operator's to know.
+            hibernal_catalog::Error::Away(_) => {
+                Self::new(ErrorKind::Unavailable, "the catalog's database is away; try again")
+            }
             hibernal_catalog::Error::Other(_) => Self::new(ErrorKind::Internal, error.to_string()),
         }
     }

@@ -64,6 +64,6 @@ pub(crate) async fn run(engine: Arc<Engine>) {
     let mut retries = HashMap::new();
     while engine.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
         retries.retain(|_, at| *at > Timestamp::now());
-        while engine.hibernate_oldest(&mut retries).await {}
+        while engine.catalog.reachable_since().is_ok() && engine.hibernate_oldest(&mut retries).await {}
     }
 }

@@ -51,9 +51,11 @@ impl Engine {
             pool.commit().map(|()| ids)
         });
         let forget = |id| [Change::UnmarkDisposable(self.node.clone(), id), Change::ForgetStored(id)];
-        let changes = deleted.await?.into_iter().flat_map(forget).collect();
+        let deleted = deleted.await?;
         crash::point("purge.disk_deleted");
-        Ok(self.catalog.commit(changes).await?)
+        let commit =
+            || async { Ok(self.catalog.commit(deleted.iter().copied().flat_map(forget).collect()).await?) };
+        self.despite_outages(commit).await.unwrap_or(Ok(()))
     }
 
     /// Purges the sandboxes that were removed longest ago, until their disks should make enough room.
@@ -81,7 +83,7 @@ impl Engine {
 pub(crate) async fn run(engine: Arc<Engine>) {
     let clean = async {
         loop {
-            let collected = engine.collect_templates().await;
+            let Some(collected) = engine.despite_outages(|| engine.collect_templates()).await else { return };
             let pause = if matches!(collected, Ok(false)) { SPACE_CHECK } else { Duration::MAX };
             if let Err(error) = collected.and(engine.delete_disposed().await) {
                 tracing::error!("cannot clean the pool: {error}");

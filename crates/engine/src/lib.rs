@@ -35,15 +35,17 @@ mod startup;
 mod store;
 mod subvolumes;
 mod teams;
+mod telemetry;
 mod templates;
 mod volumes;
 mod warm;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
-pub use hibernal_catalog::{Cursor, Filter, model};
+pub use hibernal_catalog::{Cursor, Database, Filter, model};
 use hibernal_disk::Pool;
 pub use hibernal_disk::{Attributes, Diff, Difference, Facts};
 pub use hibernal_image as image;
@@ -61,7 +63,7 @@ pub use self::activity::{Awake, Cause};
 pub use self::admission::{MAX_PAGE, WantedResources};
 pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, INTERPRETER_PORTS, is_built_in, is_interpreter_image};
 pub use self::create::{ENTRYPOINT, NewSandbox, Worker};
-pub use self::data_directory::ADMIN_KEY_FILE;
+pub use self::data_directory::{ADMIN_KEY_FILE, move_catalog};
 pub use self::egress::{
     Binding, BoundHeader, Credential, EgressChange, HeaderRules, Places, Substitution, Vault,
 };
@@ -80,6 +82,8 @@ pub use self::teams::{
     placeholder,
 };
 pub use self::volumes::{NewVolume, Volume};
+
+const OUTAGE_RETRY: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub struct Engine {
@@ -103,6 +107,7 @@ pub struct Engine {
     schedule: schedule::Schedule,
     janitor: Arc<janitor::Janitor>,
     saver: store::Saver,
+    telemetry: telemetry::Telemetry,
     request_locks: locks::Locks<(model::TeamId, String)>,
     operation_locks: locks::Locks<(model::SandboxId, String)>,
     edit_locks: locks::Locks<model::SandboxId>,
@@ -226,6 +231,23 @@ impl Engine {
     ) -> Result<T> {
         let pool = self.pool.clone();
         Ok(tokio::task::spawn_blocking(move || action(&pool)).await.map_err(anyhow::Error::from)??)
+    }
+
+    /// For work that nobody would ask for again, and that only the catalog can make unavailable. `None` if the server
+    /// stops first.
+    async fn despite_outages<T, F>(&self, work: impl Fn() -> F) -> Option<Result<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        loop {
+            match work().await {
+                Err(error) if error.kind == ErrorKind::Unavailable => {}
+                result => return Some(result),
+            }
+            let back =
+                async { tokio::join!(tokio::time::sleep(OUTAGE_RETRY), self.catalog.await_reachable()) };
+            self.stopping.run_until_cancelled(back).await?;
+        }
     }
 
     /// Runs `work` to its end even if the caller hangs up or the server is told to stop.

@@ -50,10 +50,14 @@ pub(crate) async fn run(engine: Arc<Engine>) {
 
 /// Acts on all that is due, and returns how long there is nothing to do.
 async fn step(engine: &Arc<Engine>) -> Result<Duration> {
+    let (catalog, node) = (&engine.catalog, &engine.node);
+    let look =
+        || async { Ok((catalog.due(node, BATCH).await?, catalog.next_snapshot_to_expire(node).await?)) };
+    let Some((sandboxes, snapshot)) = engine.despite_outages(look).await.transpose()? else {
+        return Ok(RETRY);
+    };
     let now = Timestamp::now();
-    let (due, later): (Vec<_>, Vec<_>) =
-        engine.catalog.due(&engine.node, BATCH).await?.into_iter().partition(|(_, at)| *at <= now);
-    let snapshot = engine.catalog.next_snapshot_to_expire(&engine.node).await?;
+    let (due, later): (Vec<_>, Vec<_>) = sandboxes.into_iter().partition(|(_, at)| *at <= now);
     let expiry = snapshot.as_ref().and_then(|snapshot| snapshot.expires_at);
     if expiry.is_some_and(|at| at <= now) {
         engine.replace_snapshots(snapshot.as_slice(), Vec::new()).await?;

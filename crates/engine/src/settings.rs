@@ -7,11 +7,13 @@ use hibernal_image::PrivateHosts;
 use hibernal_protocol::Env;
 
 use crate::model::{Resources, Size};
-use crate::{Bounds, HostFolders, Retention};
+use crate::{Bounds, Database, HostFolders, Retention};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub data_directory: PathBuf,
+    /// Without one, the catalog is a file in the data directory.
+    pub catalog: Option<Database>,
     /// Replaces the admin key. Without it the server keeps the one it has, or makes one.
     pub admin_key: Option<String>,
     /// What a sandbox gets unless it asks, cut down to what the host has.
@@ -81,6 +83,7 @@ impl Settings {
     pub fn new(data_directory: PathBuf) -> Self {
         Self {
             data_directory,
+            catalog: None,
             admin_key: None,
             default_resources: Resources { cpus: 2, memory: Size::gib(1), disk: Size::gib(10) },
             default_idle: Duration::from_mins(5),

@@ -33,7 +33,7 @@ impl Engine {
             format!("cannot use the data directory {}", settings.data_directory.display())
         })?;
         settings.data_directory = directory.path.clone();
-        let catalog = Catalog::open(&directory.path).await?;
+        let catalog = Catalog::open(&directory.path, &directory.node, settings.catalog.as_ref()).await?;
         let records = catalog.teams().await?;
         let (keys, admin_key) = Keys::open(&mut settings, records.is_empty())?;
         let teams = teams::open(&catalog, records, &admin_key).await?;
@@ -81,6 +81,7 @@ impl Engine {
             schedule: Default::default(),
             janitor: Default::default(),
             saver,
+            telemetry: Default::default(),
             request_locks: Default::default(),
             operation_locks: Default::default(),
             edit_locks: Default::default(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueEnum, ValueHint};
 use hibernal_api::Certificate;
 use hibernal_engine::image::PrivateHosts;
 use hibernal_engine::model::{Destination, Policy, Size};
@@ -27,6 +27,12 @@ pub(crate) struct Options {
     /// Where to serve every API
     #[arg(long, env = "HIBERNAL_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
     listen: String,
+    /// How the log on stderr is written
+    #[arg(long, env = "HIBERNAL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// Keep the catalog in PostgreSQL: postgres://USER:PASSWORD@HOST:PORT/DATABASE [default: in the data directory]
+    #[arg(long, env = "HIBERNAL_CATALOG", value_name = "URL", hide_env_values = true)]
+    catalog: Option<String>,
     /// A certificate chain in PEM, for the API's name and *.<DOMAIN>. It is read again when it changes
     #[arg(long, env = "HIBERNAL_TLS_CERT", value_name = "FILE", value_hint = ValueHint::FilePath)]
     tls_cert: Option<PathBuf>,
@@ -151,8 +157,15 @@ pub(crate) struct Options {
     e2b_persist: bool,
 }
 
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
 #[derive(Debug)]
 pub(crate) struct Config {
+    pub(crate) log_format: LogFormat,
     pub(crate) listen: String,
     /// Where to serve with TLS.
     pub(crate) tls: Option<(String, Certificate)>,
@@ -190,6 +203,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     );
     // Parsed here, since clap would repeat a password in its complaint.
     let upstream = options.upstream_proxy.map(|url| url.parse()).transpose().map_err(anyhow::Error::msg)?;
+    let catalog = options.catalog.filter(|url| !url.trim().is_empty()).map(|url| url.parse()).transpose()?;
     let ceiling = Policy::of_lists(options.egress_allow, options.egress_deny);
     let mut engine = Settings::new(location.data_dir);
     let defaults = &mut engine.default_resources;
@@ -210,6 +224,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     };
     let engine = Settings {
         store,
+        catalog,
         // Not flags, since every user of the machine can read those.
         master_key: crate::client::variable("HIBERNAL_MASTER_KEY"),
         admin_key: crate::client::variable(API_KEY_VARIABLE),
@@ -235,6 +250,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         ..engine
     };
     Ok(Config {
+        log_format: options.log_format,
         listen: options.listen,
         tls,
         header_timeout: patience,

@@ -2,6 +2,7 @@
 
 mod builds;
 mod bulk;
+mod catalog;
 mod checkpoints;
 mod client;
 mod config;
@@ -63,6 +64,9 @@ enum Command {
     Serve(Box<config::Options>),
     /// Check that this machine can run sandboxes
     Doctor(print::Format),
+    /// Move the server's records to PostgreSQL
+    #[command(subcommand)]
+    Catalog(catalog::Command),
     #[command(flatten)]
     Remote(Remote),
     /// Test that work survives pauses and failures, on this server or with any other provider
@@ -165,6 +169,7 @@ fn run(arguments: Arguments) -> Result<u8> {
             clap_complete::generate(shell, &mut Arguments::command(), "hibernal", &mut script);
             print::line(String::from_utf8(script)?)?;
         }
+        Command::Catalog(command) => runtime()?.block_on(command.run(&arguments.location))?,
         Command::Drill(options) => runtime()?.block_on(options.run(&arguments.location))?,
         Command::Remote(command) => {
             let runtime = runtime()?;

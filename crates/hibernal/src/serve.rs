@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::client::{URL_FILE, variable};
-use crate::config::Config;
+use crate::config::{Config, LogFormat};
 
 const BACKLOG: u32 = 4096;
 
@@ -27,12 +27,14 @@ pub(crate) fn run(config: Config) -> Result<()> {
 
 #[tokio::main]
 async fn serve(config: Config) -> Result<()> {
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(variable("HIBERNAL_LOG").as_deref().unwrap_or("warn,hibernal=info")))
         .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+        .with_target(false);
+    match config.log_format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let bind =
         async |address: &str| listen(address).await.with_context(|| format!("cannot listen on {address}"));

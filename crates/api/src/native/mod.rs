@@ -82,8 +82,10 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(teams::routes())
         .split_for_parts();
     let document = Json(complete(document));
-    let router =
-        router.route("/api/openapi.json", get(async |_: AnyKey| document)).layer(map_response(shape_errors));
+    let router = router
+        .route("/api/openapi.json", get(async |_: AnyKey| document))
+        .route("/metrics", get(server::metrics))
+        .layer(map_response(shape_errors));
     // What a sandbox's own server answers is passed on as it is.
     ports::proxy_routes().merge(router).with_state(app.clone())
 }

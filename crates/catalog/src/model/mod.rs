@@ -29,6 +29,11 @@ pub use self::snapshot::{MemoryImage, Snapshot};
 pub use self::team::*;
 pub use self::template::*;
 
+/// The name by which a plain enum's value is stored, and goes on the wire.
+pub fn word(value: &impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Command {
     pub id: CommandId,

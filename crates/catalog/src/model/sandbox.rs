@@ -278,7 +278,7 @@ pub enum Reason {
     /// A call to the sandbox woke it.
     Accessed,
     Deadline,
-    /// The deadline passed while no server ran, when nobody could have extended it.
+    /// The deadline passed while the server or its catalog was away, when nobody could have extended it.
     DeadlineDuringOutage,
     Idle,
     /// It had been frozen for the time after which sandboxes are hibernated.

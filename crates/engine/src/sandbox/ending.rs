@@ -115,7 +115,7 @@ impl Sandbox {
                 _ if passed(record.too_old_at()) => turn.end(false, Reason::MaxAge).await,
                 _ if passed(record.retention_ends_at()) => turn.end(false, Reason::RetentionEnded).await,
                 (_, DeadlineAction::Pause(depth)) => turn.sleep(depth, Reason::Deadline).await.map(drop),
-                _ if due <= turn.engine.started_at => {
+                _ if due <= turn.engine.started_at.max(turn.engine.catalog.reachable_since()?) => {
                     let mut waived = turn.draft()?;
                     waived.waive_expiry();
                     turn.save(waived, Vec::new()).await?;

@@ -26,9 +26,9 @@ const KEPT_ARGV_BYTES: usize = 4096;
 const KNOWN_COMMANDS: u32 = 2000;
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Runs until the connection ends.
+/// Runs until the connection ends. While the catalog is away, the guest keeps the account.
 pub(super) async fn follow(sandbox: Sandbox, live: Arc<Live>, guest: Guest) {
-    drop(copy(&sandbox, &live, &guest, true).await);
+    drop(sandbox.engine.despite_outages(|| copy(&sandbox, &live, &guest, true)).await);
 }
 
 /// Returns once the catalog shows every start and exit so far.
@@ -80,16 +80,16 @@ async fn copy(sandbox: &Sandbox, live: &Live, guest: &Guest, follow: bool) -> Re
         }
         let known = exit.and(seen.as_ref()).map(|seen| seen.get(&command).map_or(0, |end| *end as u64));
         keep(sandbox, live, guest, info, known.unwrap_or(u64::MAX)).await?;
+        let ended = exit.filter(|_| live.recorded.load(Ordering::Acquire) < revision);
+        if let Some((key, exit)) = key.zip(ended) {
+            sandbox.conclude_in_background(key, command, exit).await?;
+        }
         let before = live.recorded.fetch_max(revision, Ordering::AcqRel);
         if before / TRIM_EVERY < revision / TRIM_EVERY {
             catalog.defer(Change::TrimCommands { sandbox: id.clone(), keep: KEPT_COMMANDS }).await;
         }
-        let Some(exit) = exit.filter(|_| before < revision) else { continue };
-        if exit.reason == ExitReason::OutOfMemory {
+        if before < revision && exit.is_some_and(|exit| exit.reason == ExitReason::OutOfMemory) {
             sandbox.clone().notice_oom_kills();
-        }
-        if let Some(key) = key {
-            sandbox.conclude_in_background(key, command, exit).await?;
         }
     }
     Ok(())
@@ -97,6 +97,7 @@ async fn copy(sandbox: &Sandbox, live: &Live, guest: &Guest, follow: bool) -> Re
 
 /// Its output is fetched if there is more than `known` of it.
 async fn keep(sandbox: &Sandbox, live: &Live, guest: &Guest, info: CommandInfo, known: u64) -> Result<()> {
+    sandbox.engine.catalog.reachable_since()?;
     let (id, end) = (sandbox.id(), info.output_bytes);
     let Some(command) = record(info) else { return Ok(()) };
     let awaits_receipt = command.operation.is_some() && command.outcome.is_some();

@@ -13,7 +13,7 @@ use super::{Sandbox, asks, journal};
 use crate::boot::Booted;
 use crate::gate::Gate;
 use crate::guest::Guest;
-use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind};
+use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind, word};
 use crate::registry::Live;
 use crate::{Result, crash, store};
 
@@ -119,7 +119,8 @@ impl Turn {
         // This spares the newest event, which has to be the one above.
         changes.sort_by_key(|change| matches!(change, Change::ForgetHistory(_)));
         self.save(record, changes).await?;
-        tracing::info!(sandbox = %id, ?reason, "{kind:?}");
+        self.engine.telemetry.count(kind, reason);
+        tracing::info!(sandbox = %id, reason = %word(&reason), "{}", word(&kind));
         Ok(())
     }
 
@@ -209,14 +210,19 @@ impl Turn {
 
 async fn supervise(sandbox: Sandbox, live: Arc<Live>) {
     live.instance.ended().await;
-    let noted = sandbox.transition(|turn| async move {
-        match turn.cell.live() {
-            Some(current) if !Arc::ptr_eq(&current, &live) => Ok(()),
-            Some(_) if turn.record().state.has_processes() => turn.lose_processes(Reason::GuestDied).await,
-            _ => turn.halt().await,
-        }
-    });
-    if let Err(error) = noted.await
+    let note = || {
+        let live = live.clone();
+        sandbox.transition(|turn| async move {
+            match turn.cell.live() {
+                Some(current) if !Arc::ptr_eq(&current, &live) => Ok(()),
+                Some(_) if turn.record().state.has_processes() => {
+                    turn.lose_processes(Reason::GuestDied).await
+                }
+                _ => turn.halt().await,
+            }
+        })
+    };
+    if let Some(Err(error)) = sandbox.engine.despite_outages(note).await
         && !sandbox.engine.stopping.is_cancelled()
     {
         tracing::error!(sandbox = %sandbox.id(), "cannot clean up after the guest: {error}");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hibernal_catalog::Change;
 use hibernal_net::Rules;
@@ -154,10 +154,11 @@ impl Turn {
 
     pub(super) async fn wake(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
         self.require_not_superseded().and(self.require_not_quarantined())?;
+        let (began, from) = (Instant::now(), self.record().state.kind());
         self.admit_wake().await?;
         let woken = self.wake_admitted(until, reason).await;
         self.cell.is_waking.store(false, Ordering::Release);
-        woken
+        woken.inspect(|_| self.engine.telemetry.note_wake(from, began))
     }
 
     async fn admit_wake(&self) -> Result<()> {

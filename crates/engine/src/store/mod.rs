@@ -248,9 +248,16 @@ impl Engine {
     }
 
     pub(crate) async fn store_status(self: &Arc<Self>) -> Option<StoreStatus> {
-        let url = self.settings.store.url.clone()?;
+        self.saver.store.as_ref()?;
         let unreachable =
             self.check_standing().await.err().filter(|error| error.kind == ErrorKind::Unavailable);
+        let status = self.store_as_last_seen()?;
+        Some(StoreStatus { failure: unreachable.map(|error| error.message).or(status.failure), ..status })
+    }
+
+    /// Makes no request.
+    pub(crate) fn store_as_last_seen(&self) -> Option<StoreStatus> {
+        let url = self.settings.store.url.clone()?;
         let ledgers: Vec<_> = self.saver.ledgers.lock().values().cloned().collect();
         let failure = ledgers.iter().find_map(|ledger| ledger.failure());
         Some(StoreStatus {
@@ -258,10 +265,7 @@ impl Engine {
             standing: self.saver.standing.borrow().clone(),
             unsaved: ledgers.iter().filter(|ledger| ledger.is_unsaved()).count(),
             greatest_lag: ledgers.iter().map(|ledger| ledger.lag()).max().unwrap_or_default(),
-            failure: unreachable
-                .map(|error| error.message)
-                .or(failure)
-                .or_else(|| self.saver.upkeep.failure()),
+            failure: failure.or_else(|| self.saver.upkeep.failure()),
         })
     }
 }

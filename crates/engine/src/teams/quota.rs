@@ -69,17 +69,17 @@ impl Engine {
             self.catalog.templates(&team.id)
         )?;
         let others = volumes.iter().map(|it| it.quota.0).chain(templates.iter().map(|it| it.size.0));
-        let live = self.usage_in_memory(&team.id);
+        let live = self.usage_in_memory(Some(&team.id));
         let disk = Size(live.disk.0 + held.0 + others.sum::<u64>());
         Ok(Usage { sandboxes: live.sandboxes + sandboxes, disk, ..live })
     }
 
-    /// What needs no query: the sandboxes that have processes, and those that are being made.
-    fn usage_in_memory(&self, team: &TeamId) -> Usage {
-        let mut usage = Usage::default();
+    /// What needs no query: the sandboxes that have processes, and those that are being made. Of one team, or of all.
+    pub(crate) fn usage_in_memory(&self, team: Option<&TeamId>) -> Usage {
+        let (mut usage, counts) = (Usage::default(), |owner: &TeamId| team.is_none_or(|team| team == owner));
         for cell in self.registry.cells() {
             let record = cell.record();
-            if record.team == *team && (cell.takes_a_place() || record.state == State::Frozen) {
+            if counts(&record.team) && (cell.takes_a_place() || record.state == State::Frozen) {
                 usage.running += u64::from(cell.takes_a_place());
                 usage.cpus += if cell.takes_a_place() { record.resources.cpus.into() } else { 0 };
                 usage.memory.0 += record.resources.memory.0;
@@ -87,7 +87,7 @@ impl Engine {
         }
         let mut reservations = self.teams.reservations.lock();
         reservations.retain(|held| held.strong_count() > 0);
-        for held in reservations.iter().filter_map(|held| held.upgrade()).filter(|held| held.0 == *team) {
+        for held in reservations.iter().filter_map(|held| held.upgrade()).filter(|held| counts(&held.0)) {
             (usage.sandboxes, usage.running) = (usage.sandboxes + 1, usage.running + 1);
             usage.cpus += u64::from(held.1.cpus);
             usage.memory.0 += held.1.memory.0;
@@ -106,7 +106,9 @@ impl Engine {
         frozen.retain(|cell| cell.record().team == *team);
         frozen.sort_by_cached_key(|cell| cell.record().changed_at);
         for cell in frozen {
-            if cell.record().state == State::Frozen && self.usage_in_memory(team).memory.0 + more.0 > most.0 {
+            if cell.record().state == State::Frozen
+                && self.usage_in_memory(Some(team)).memory.0 + more.0 > most.0
+            {
                 Sandbox::new(self, cell).make_way(Depth::Hibernated, Reason::Quota).await;
             }
         }
@@ -134,7 +136,7 @@ impl Engine {
         }
         let alone = self.quota_locks.lock(team.id.clone()).await;
         let used = match more.sandboxes + more.disk.0 {
-            0 => self.usage_in_memory(&team.id),
+            0 => self.usage_in_memory(Some(&team.id)),
             _ => self.usage(&team).await?,
         };
         for (((most, show, advice), more), used) in limited().zip(used.amounts()) {

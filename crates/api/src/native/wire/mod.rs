@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hibernal_engine::model::Size;
+pub use hibernal_engine::model::word;
 use hibernal_engine::{ErrorKind, Status};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -32,11 +33,6 @@ pub use self::template::*;
 pub use self::volume::*;
 pub use crate::extract::IDEMPOTENCY_KEY;
 use crate::refusal::Refusal;
-
-/// The name by which a plain enum's value goes on the wire.
-pub fn word(value: &impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
-}
 
 /// A length of time in seconds, which may have a fraction.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]

@@ -1,4 +1,8 @@
-//! The catalog on a real database.
+//! The catalog on both real databases.
+
+#![cfg(test)]
+
+mod place;
 
 use std::sync::Arc;
 
@@ -10,16 +14,41 @@ use hibernal_protocol::{Exit, ExitReason, ExitStatus};
 use jiff::Timestamp;
 use serde_json::json;
 
+use self::place::Place;
+
+macro_rules! on_both {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            #[tokio::test]
+            async fn on_sqlite() -> anyhow::Result<()> {
+                super::$name(super::Place::sqlite()?).await
+            }
+
+            #[tokio::test]
+            async fn on_postgres() -> anyhow::Result<()> {
+                super::$name(super::Place::postgres().await?).await
+            }
+        }
+    )*};
+}
+
+on_both!(
+    failed_commit_changes_nothing_and_spares_those_that_share_its_transaction,
+    pages_cover_sandboxes_made_in_the_same_microsecond_once_each,
+    exit_is_final_but_an_interruption_is_not,
+    trimming_keeps_the_newest_commands_and_their_output,
+    records_outlive_the_catalogs_process_and_a_newer_format_is_refused,
+);
+
 /// A record as format 1 stores it, which every later version has to read.
-const SANDBOX: &str = include_str!("sandbox-v1.json");
+const SANDBOX: &str = include_str!("../sandbox-v1.json");
 
 fn sandbox(name: Option<&str>) -> anyhow::Result<Sandbox> {
     Ok(Sandbox { id: SandboxId::random(), name: name.map(Into::into), ..serde_json::from_str(SANDBOX)? })
 }
 
-async fn open(directory: &tempfile::TempDir) -> anyhow::Result<Catalog> {
-    let (catalog, Sandbox { template: id, team, created_at, .. }) =
-        (Catalog::open(directory.path()).await?, sandbox(None)?);
+async fn open(place: &Place) -> anyhow::Result<Catalog> {
+    let (catalog, Sandbox { template: id, team, created_at, .. }) = (place.open().await?, sandbox(None)?);
     catalog.commit(vec![Change::Teams(TeamChange::Put(Team::new(team.clone()).into()))]).await?;
     let template = Template {
         id,
@@ -34,14 +63,18 @@ async fn open(directory: &tempfile::TempDir) -> anyhow::Result<Catalog> {
     Ok(catalog)
 }
 
+fn command(id: &str, at: Timestamp) -> serde_json::Result<Command> {
+    serde_json::from_value(json!({ "id": id, "pid": 3, "argv": ["true"], "user": "user", "started_at": at }))
+}
+
 fn add(sandbox: &Sandbox) -> Change {
     Change::AddSandbox(Arc::new(sandbox.clone()))
 }
 
-#[tokio::test]
-async fn failed_commit_changes_nothing_and_spares_those_that_share_its_transaction() -> anyhow::Result<()> {
-    let directory = tempfile::tempdir()?;
-    let catalog = open(&directory).await?;
+async fn failed_commit_changes_nothing_and_spares_those_that_share_its_transaction(
+    place: Place,
+) -> anyhow::Result<()> {
+    let catalog = open(&place).await?;
     let [first, rival, companion, stranger] =
         [Some("work"), Some("work"), None, None].map(|name| sandbox(name).unwrap());
     let (made, refused, beside) = tokio::join!(
@@ -58,10 +91,8 @@ async fn failed_commit_changes_nothing_and_spares_those_that_share_its_transacti
     Ok(())
 }
 
-#[tokio::test]
-async fn pages_cover_sandboxes_made_in_the_same_microsecond_once_each() -> anyhow::Result<()> {
-    let directory = tempfile::tempdir()?;
-    let catalog = open(&directory).await?;
+async fn pages_cover_sandboxes_made_in_the_same_microsecond_once_each(place: Place) -> anyhow::Result<()> {
+    let catalog = open(&place).await?;
     let mut all = (0..25).map(|_| sandbox(None)).collect::<Result<Vec<_>, _>>()?;
     catalog.commit(all.iter().map(add).collect()).await?;
     let metadata = vec![("task".into(), "'; DROP TABLE sandboxes --".into())];
@@ -75,13 +106,9 @@ async fn pages_cover_sandboxes_made_in_the_same_microsecond_once_each() -> anyho
     Ok(())
 }
 
-#[tokio::test]
-async fn exit_is_final_but_an_interruption_is_not() -> anyhow::Result<()> {
-    let directory = tempfile::tempdir()?;
-    let (catalog, owner) = (open(&directory).await?, sandbox(None)?);
-    let running: Command = serde_json::from_value(
-        json!({ "id": "c", "pid": 3, "argv": ["true"], "user": "user", "started_at": owner.created_at }),
-    )?;
+async fn exit_is_final_but_an_interruption_is_not(place: Place) -> anyhow::Result<()> {
+    let (catalog, owner) = (open(&place).await?, sandbox(None)?);
+    let running = command("c", owner.created_at)?;
     let ended =
         Some(Outcome::Ended(Exit { status: ExitStatus::Code(7), reason: ExitReason::Exited, at_ms: 0 }));
     let put = |outcome| Change::PutCommand {
@@ -101,22 +128,43 @@ async fn exit_is_final_but_an_interruption_is_not() -> anyhow::Result<()> {
     Ok(())
 }
 
-#[tokio::test]
-async fn records_outlive_the_catalogs_process_and_a_newer_format_is_refused() -> anyhow::Result<()> {
-    let (directory, owner) = (tempfile::tempdir()?, sandbox(None)?);
+async fn trimming_keeps_the_newest_commands_and_their_output(place: Place) -> anyhow::Result<()> {
+    let (catalog, owner) = (open(&place).await?, sandbox(None)?);
+    let (mut changes, sandbox) = (vec![add(&owner)], || owner.id.clone());
+    for (second, id) in (1..).zip(["a", "b", "c", "d"]) {
+        let at = Timestamp::from_second(second)?;
+        let command =
+            Command { outcome: (id != "a").then_some(Outcome::Interrupted { at }), ..command(id, at)? };
+        let output = serde_json::from_value(json!({ "end": 75, "pieces": [[0, "main", "x".repeat(100)]] }))?;
+        changes.push(Change::PutCommand { sandbox: sandbox(), command });
+        changes.push(Change::PutOutput { sandbox: sandbox(), command: id.parse()?, output });
+    }
+    changes.push(Change::TrimCommands { sandbox: sandbox(), keep: 2 });
+    changes.push(Change::TrimOutput { sandbox: sandbox(), keep: 150 });
+    catalog.commit(changes).await?;
+    let mut left = Vec::new();
+    for Command { id, .. } in catalog.commands(&owner.id, false, 10).await? {
+        left.push(format!("{id}{}", catalog.output(&owner.id, &id).await?.pieces.len()));
+    }
+    assert_eq!(left, ["d1", "c0", "a0"]);
+    Ok(())
+}
+
+async fn records_outlive_the_catalogs_process_and_a_newer_format_is_refused(
+    place: Place,
+) -> anyhow::Result<()> {
+    let owner = sandbox(None)?;
     let event = Change::AddEvent {
         sandbox: owner.id.clone(),
         event: Event::now(EventKind::Created, Reason::Requested),
     };
-    open(&directory).await?.commit(vec![add(&owner), event]).await?;
-    let again = Catalog::open(directory.path()).await?;
+    open(&place).await?.commit(vec![add(&owner), event]).await?;
+    let again = place.open().await?;
     assert_eq!(json!(again.sandbox(&owner.id).await?), json!(owner));
     assert_eq!(again.events(&owner.id, 0, 10).await?[0].0, 1);
 
-    let raw =
-        sqlx::SqlitePool::connect(&format!("sqlite://{}/catalog.db", directory.path().display())).await?;
-    sqlx::query("UPDATE _sqlx_migrations SET version = 9999").execute(&raw).await?;
-    let refusal = Catalog::open(directory.path()).await.unwrap_err();
-    assert_eq!(refusal.to_string(), "the catalog has format 9999, which needs a newer Hibernal");
+    place.execute("UPDATE _sqlx_migrations SET version = 9999").await?;
+    let refusal = place.open().await.unwrap_err();
+    assert_eq!(refusal.root_cause().to_string(), "the catalog has format 9999, which needs a newer Hibernal");
     Ok(())
 }

@@ -5,9 +5,10 @@ set -euo pipefail
 directory=${1:?usage: postgres.sh DIRECTORY [OPTION...]}
 bin=$(echo "$(dirname "$0")"/../target/postgres/usr/lib/postgresql/*/bin)
 [ -d "$bin" ] || { echo 'PostgreSQL is missing; run "make target/postgres/unpacked"' >&2; exit 1; }
-# It refuses to run as root, and no other user may be able to read the checkout.
+# It refuses to run as root, and has to get into a checkout and a directory that may be private.
 run=()
-[ "$(id -u)" != 0 ] || run=(unshare --map-user=1 --map-group=1)
+[ "$(id -u)" != 0 ] || run=(setpriv --reuid=65534 --regid=65534 --clear-groups --securebits=+no_setuid_fixup
+    --inh-caps=+dac_override --ambient-caps=+dac_override)
 
 [ -d "$directory/data" ] ||
     "${run[@]}" "$bin/initdb" --no-sync --no-locale --encoding=UTF8 --auth=trust --username=test "$directory/data" >/dev/null

@@ -143,7 +143,7 @@ def test_flags_win_over_variables_and_both_over_the_file(
         (b"sparse = 1", '"sparse" is no setting'),
         (b"default_memory = 512", "with a unit"),
         (b"spares = [1]", "single value"),
-        (b"listen = 127.0.0.1:8700", "line 1"),
+        (b"spares = 1\ncatalog = postgres://a:hunter2@b/c", "line 2"),
         ("spares = 1".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -153,3 +153,4 @@ def test_bad_settings_file_is_named_with_its_fault(tmp_path: Path, content: byte
         [BINARY, "serve", "--config", file, "--data-dir", tmp_path], capture_output=True, text=True
     )
     assert done.returncode == 1 and str(file) in done.stderr and phrase in done.stderr
+    assert "hunter2" not in done.stderr

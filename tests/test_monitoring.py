@@ -38,7 +38,7 @@ def test_metrics_follow_sandboxes_and_the_store(hosts: Hosts) -> None:
         **{"changes_total created requested": 2, "changes_total booted accessed": 1},
         **{"catalog_up": 1, "store_up": 1, "save_lag_seconds": 0, "unsaved": 0},
     }
-    found = scrape(host)
+    found = until(lambda: now if not (now := scrape(host))["unsaved"] else None)
     assert {name: found.get(name) for name in expected} == expected
     assert 0 < found["pool_used_bytes"] < found["pool_room_bytes"]
     manual = (ROOT / "docs/monitoring.md").read_text()

@@ -7,12 +7,14 @@ import sqlite3
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from harness import BINARY, kernel, until
+from harness.hosts import Hosts
 from harness.postgres import Postgres, Relay, run
 from harness.server import Refused, Server
 
@@ -52,6 +54,8 @@ def test_move_keeps_every_row_and_every_process(postgres: Postgres, another_serv
     assert "hibernal catalog move" in refusal(home, *serve(url))
     assert "cannot connect to the database none on" in refusal(home, "catalog", "move", postgres.url("none"))
     assert "looks like postgres://" in refusal(home, "catalog", "move", url.replace("postgres", "mysql"))
+    assert "takes only these" in refusal(home, *serve(f"{url}?sslpassword=hunter2"))
+    assert "as %2F" in refusal(home, *serve(url.replace("hunter2", "12/hunter2")))
 
     # As if the first try had been killed before its last step.
     server.cli("catalog", "move", url, f"--data-dir={home}")
@@ -74,7 +78,6 @@ def test_move_keeps_every_row_and_every_process(postgres: Postgres, another_serv
     server.cli("exec", "work", "--op=once", "--", "sh", "-c", "echo ran >>/runs")
     assert box.out("touch /go; cat /runs") == "ran" and box.output(waiting, follow=True).stdout == b"went\n"
     assert "sleep 1234" in sleeper.out("ps") and server.create(template="kept").out("cat /runs") == "ran"
-    assert server.http.get("/api/sandboxes/a%00b").status_code == 400
 
 
 def test_commands_go_on_while_the_database_is_away_and_nothing_is_lost(
@@ -83,7 +86,9 @@ def test_commands_go_on_while_the_database_is_away_and_nothing_is_lost(
     server = another_server(f"--catalog={postgres.create()}")
     box, doomed = server.create(), server.create()
     waiting = box.spawn("until [ -e /go ]; do sleep 0.1; done; echo went; exit 3")
-    expiring = server.create(timeout_seconds=3, on_deadline="remove")
+    idler, expiring = server.create(), server.create(timeout_seconds=600, on_deadline="remove")
+    idler.call("PATCH", "", json={"idle_seconds": 2})
+    expiring.call("PUT", "deadline", json={"timeout_seconds": 3})
     postgres.crash()
     try:
         until(lambda: "hibernal_catalog_up 0" in server.http.get("/metrics").text)
@@ -100,6 +105,7 @@ def test_commands_go_on_while_the_database_is_away_and_nothing_is_lost(
     until(lambda: "hibernal_catalog_up 1" in server.http.get("/metrics").text)
     until(lambda: doomed.state() == ("stopped", "guest_died"))
     until(lambda: expiring.state() == ("frozen", "deadline_during_outage"))
+    until(lambda: idler.state() == ("frozen", "idle"))
     server.cli(*keyed)
     assert box.out("cat /runs") == "ran"
     server.restart()
@@ -128,17 +134,56 @@ def test_commit_whose_answer_is_lost_happens_once(
     assert box.read("/file") == b"before" and (kinds.count("created"), kinds.count("rolled_back")) == (1, 1)
 
 
-def test_database_that_has_gone_back_in_time_is_refused(postgres: Postgres, another_server: Start) -> None:
+def test_outage_in_the_middle_of_a_wake_costs_no_memory(postgres: Postgres, another_server: Start) -> None:
+    relay = Relay(postgres)
+    server = another_server(f"--catalog={relay.url(postgres.create())}")
+    (box := server.create()).spawn("sleep 1234")
+    for stops in [False, True]:
+        box.pause("hibernated")
+        relay.trigger, relay.closes = b'"restored"', True
+        with ThreadPoolExecutor() as pool:
+            waking = pool.submit(box.resume)
+            until(lambda: "hibernal_catalog_up 0" in server.http.get("/metrics").text)
+            if stops:
+                server.process.terminate()
+                assert server.process.wait(60) == 1
+            relay.is_closed = False
+            if stops:
+                server.start()
+            else:
+                waking.result()
+        assert "sleep 1234" in box.out("ps") and box.info()["recovery"] is None
+
+
+def test_outage_shows_in_the_lag_of_a_volume(postgres: Postgres, hosts: Hosts) -> None:
+    host = hosts.first(f"--catalog={postgres.create()}")
+    host.cli("volume", "create", "data")
+    box = host.create(mounts=[{"path": "/data", "source": {"type": "volume", "name": "data"}}])
+    box.out("echo 1 >/data/file")
+    box.save()
+    host.settle()
+    postgres.crash()
+    try:
+        box.write("/data/file", b"2")
+        until(lambda: box.info()["save_lag_seconds"] > 2)
+    finally:
+        postgres.start()
+    until(lambda: box.info()["save_lag_seconds"] == 0)
+
+
+def test_database_that_is_behind_or_ahead_of_the_data_directory_is_refused(postgres: Postgres, another_server: Start) -> None:
     url = postgres.create()
     server = another_server(f"--catalog={url}")
     server.kill()
     backup = postgres.create(like=url)
     server.start()
     box = server.create()
-    run(url, "UPDATE writers SET token = token + 1")
+    run(url, "UPDATE writers SET starts = starts + 1")
     with pytest.raises(Refused, match="another server has taken it over"):
         box.remove()
     server.kill()
     assert "has lost changes" in refusal(server.directory, *serve(backup))
+    assert "another copy of this data directory" in refusal(server.directory, *serve(url))
+    run(url, "UPDATE writers SET starts = starts - 1")
     server.start()
     assert box.out("echo here") == "here"

@@ -35,7 +35,8 @@ class Forge:
     """One pack with one tree, whose top directory is file 1."""
 
     def __init__(self) -> None:
-        self.id, self.pack = os.urandom(16).hex(), b"hibpack1"
+        # The last bit says that it is not encrypted.
+        self.id, self.pack = os.urandom(15).hex() + "00", b"hibpack1"
         self.entries: dict[tuple[int, int, bytes], bytes] = {}
         self.file(1, stat.S_IFDIR | 0o755)
 

@@ -57,14 +57,15 @@ def run(url: str, statement: str) -> list[Any]:
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Hangs up at the next commit of a transaction that holds `trigger`, having passed it on if `passes`."""
+    """Hangs up at the next commit of a transaction that holds `trigger`, having passed it on if `passes`.
+    With `closes` it hangs up at the trigger itself, and passes nothing until `is_closed` is cleared."""
 
     daemon_threads = True
 
     def __init__(self, postgres: Postgres) -> None:
         super().__init__(("127.0.0.1", 0), Carrier)
         self.postgres = postgres
-        self.trigger, self.passes = b"", False
+        self.trigger, self.passes, self.closes, self.is_closed = b"", False, False, False
         World.serve(self)
 
     def url(self, direct: str) -> str:
@@ -78,10 +79,10 @@ class Carrier(socketserver.BaseRequestHandler):
         relay, is_armed = self.server, False
         with socket.create_connection(("127.0.0.1", relay.postgres.port)) as database, suppress(OSError):
             threading.Thread(target=self.answer, args=[database], daemon=True).start()
-            while data := self.request.recv(1 << 16):
+            while (data := self.request.recv(1 << 16)) and not relay.is_closed:
                 is_armed |= bool(relay.trigger) and relay.trigger in data
-                if is_armed and b"COMMIT" in data:
-                    relay.trigger = b""
+                if is_armed and (relay.closes or b"COMMIT" in data):
+                    relay.trigger, relay.is_closed = b"", relay.closes
                     self.request.shutdown(socket.SHUT_RDWR)
                     database.sendall(data if relay.passes else b"")
                     break

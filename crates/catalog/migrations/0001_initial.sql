@@ -18,11 +18,11 @@ CREATE TABLE nodes (
     boot_id TEXT NOT NULL
 );
 
--- Only in PostgreSQL: the process that writes for a node, and how many transactions the node has committed.
+-- Only in PostgreSQL: how often a node has started, which tells its processes apart, and how often it has committed.
 CREATE TABLE writers (
     node TEXT PRIMARY KEY,
-    token BIGINT NOT NULL,
-    serial BIGINT NOT NULL
+    starts BIGINT NOT NULL,
+    commits BIGINT NOT NULL
 );
 
 -- A template that was replaced or removed has no tag, and stays while sandboxes or snapshots use it.

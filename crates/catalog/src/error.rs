@@ -19,6 +19,10 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+pub(crate) fn holds_nul(error: &sqlx::Error) -> bool {
+    error.as_database_error().and_then(|refusal| refusal.code()).is_some_and(|code| code == "22021")
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let Some(refusal) = error.as_database_error() else {
@@ -31,9 +35,9 @@ impl From<sqlx::Error> for Error {
         };
         match &*refusal.code().unwrap_or_default() {
             _ if refusal.is_unique_violation() => Self::NameTaken,
+            _ if holds_nul(&error) => Self::Nul,
             // SQLITE_FULL, SQLITE_IOERR_SHMSIZE, and PostgreSQL's disk_full.
             "13" | "4874" | "53100" => Self::DiskFull,
-            "22021" => Self::Nul,
             // It is a standby, has ended the session, has no connection to spare, or is stopping or starting.
             "25006" | "25P03" | "53300" | "57P01" | "57P02" | "57P03" | "57P05" => {
                 Self::Away(refusal.message().into())

@@ -6,8 +6,10 @@ mod error;
 mod migrations;
 pub mod model;
 mod operations;
+mod outage;
 mod postgres;
 mod query;
+mod reader;
 mod saving;
 mod sqlite;
 mod teams;
@@ -20,13 +22,14 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
-use sqlx::AnyPool;
 
 pub use self::change::{Change, Mark};
 pub use self::error::{Error, Result};
 pub use self::operations::OperationChange;
+pub use self::outage::as_a_whole;
 pub use self::postgres::Database;
 pub use self::query::{Cursor, Filter};
+use self::reader::Reader;
 pub use self::teams::TeamChange;
 pub use self::templates::TemplateChange;
 pub use self::transfer::move_to;
@@ -35,7 +38,7 @@ use self::writer::Writer;
 
 #[derive(Debug)]
 pub struct Catalog {
-    pool: AnyPool,
+    reader: Reader,
     writer: Writer,
 }
 
@@ -59,11 +62,7 @@ impl Catalog {
             }
         };
         let (pool, writer) = opened.context("cannot open the catalog")?;
-        Ok(Self { pool, writer })
-    }
-
-    fn reader(&self) -> Result<&AnyPool> {
-        self.reachable_since().map(|_| &self.pool)
+        Ok(Self { reader: Reader { pool, reach: writer.reach.clone() }, writer })
     }
 
     /// Fails while the database is away. That is noticed within a second, or some more if it only falls silent.
@@ -72,7 +71,11 @@ impl Catalog {
     }
 
     pub async fn await_reachable(&self) {
-        drop(self.writer.reach.clone().wait_for(|reach| reach.is_ok()).await);
+        outage::until_back(self.writer.reach.clone()).await;
+    }
+
+    pub async fn await_outage(&self) -> Error {
+        Error::Away(outage::until_away(self.writer.reach.clone()).await)
     }
 
     /// Applies all of the changes or none, after those deferred so far, and returns once they are durable. If the
@@ -83,8 +86,15 @@ impl Catalog {
 
     /// For changes that may mean nothing after a reboot, and so need not wait for the disk.
     pub async fn commit_to(&self, survives: Survives, changes: Vec<Change>) -> Result<()> {
-        self.reachable_since()?;
-        self.writer.commit(changes, survives).await
+        let (waits, is_flush) = (outage::must_wait(), changes.is_empty());
+        if !waits {
+            self.reachable_since()?;
+        }
+        self.writer.commit(changes, survives, waits).await?;
+        if !is_flush {
+            outage::note_commit();
+        }
+        Ok(())
     }
 
     /// Queues a change that nobody should wait for. A crash within the next moment loses it.

@@ -88,13 +88,7 @@ impl Catalog {
         let query = query_as(
             "SELECT key, stage, began_at, changed_at, record FROM operations WHERE sandbox = $1 AND key = $2",
         );
-        query
-            .bind(sandbox.as_str())
-            .bind(key)
-            .fetch_optional(self.reader()?)
-            .await?
-            .map(operation)
-            .transpose()
+        query.bind(sandbox.as_str()).bind(key).fetch_optional(&self.reader).await?.map(operation).transpose()
     }
 
     /// Newest first.
@@ -108,7 +102,7 @@ impl Catalog {
             "SELECT key FROM operations WHERE sandbox = $1 AND ($2 = '' OR stage = $2) ORDER BY began_at DESC LIMIT $3",
         );
         let query = query.bind(sandbox.as_str()).bind(stage.as_ref().map(word).unwrap_or_default());
-        Ok(query.bind(i64::from(limit)).fetch_all(self.reader()?).await?)
+        Ok(query.bind(i64::from(limit)).fetch_all(&self.reader).await?)
     }
 
     pub async fn unsaved_operations(
@@ -120,24 +114,24 @@ impl Catalog {
             "SELECT key, stage, began_at, changed_at, record FROM operations
              WHERE sandbox = $1 AND changed_at IS NOT NULL LIMIT $2",
         );
-        let rows = query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(self.reader()?).await?;
+        let rows = query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(&self.reader).await?;
         rows.into_iter().map(operation).collect()
     }
 
     pub async fn count_operations(&self, sandbox: &SandboxId) -> Result<i64> {
         let query = query_scalar("SELECT COUNT(*) FROM operations WHERE sandbox = $1");
-        Ok(query.bind(sandbox.as_str()).fetch_one(self.reader()?).await?)
+        Ok(query.bind(sandbox.as_str()).fetch_one(&self.reader).await?)
     }
 
     pub async fn size_of_operations(&self, sandbox: &SandboxId) -> Result<i64> {
         let query =
             query_scalar("SELECT COALESCE(SUM(LENGTH(record)), 0) FROM operations WHERE sandbox = $1");
-        Ok(query.bind(sandbox.as_str()).fetch_one(self.reader()?).await?)
+        Ok(query.bind(sandbox.as_str()).fetch_one(&self.reader).await?)
     }
 
     pub async fn has_started_operations(&self, sandbox: &SandboxId) -> Result<bool> {
         let query = query("SELECT key FROM operations WHERE sandbox = $1 AND stage = 'started' LIMIT 1");
-        Ok(query.bind(sandbox.as_str()).fetch_optional(self.reader()?).await?.is_some())
+        Ok(query.bind(sandbox.as_str()).fetch_optional(&self.reader).await?.is_some())
     }
 
     /// Oldest first.
@@ -145,11 +139,11 @@ impl Catalog {
         let query = query_scalar(
             "SELECT record FROM sandboxes WHERE team = $1 AND request_key = $2 ORDER BY created_at, id",
         );
-        parse(query.bind(team.as_str()).bind(key).fetch_all(self.reader()?).await?)
+        parse(query.bind(team.as_str()).bind(key).fetch_all(&self.reader).await?)
     }
 
     pub async fn snapshot_made_by(&self, team: &TeamId, key: &str) -> Result<Option<Snapshot>> {
         let query = query_scalar("SELECT record FROM snapshots WHERE team = $1 AND request_key = $2");
-        Ok(parse(query.bind(team.as_str()).bind(key).fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.bind(team.as_str()).bind(key).fetch_optional(&self.reader).await?)?.pop())
     }
 }

@@ -72,12 +72,12 @@ fn command((record, outcome): (String, Option<String>)) -> Result<Command> {
 impl Catalog {
     pub async fn boot_id(&self, node: &NodeId) -> Result<Option<String>> {
         let query = query_scalar("SELECT boot_id FROM nodes WHERE id = $1").bind(node.as_str());
-        Ok(query.fetch_optional(self.reader()?).await?)
+        Ok(query.fetch_optional(&self.reader).await?)
     }
 
     pub async fn sandbox(&self, id: &SandboxId) -> Result<Option<Sandbox>> {
         let query = query_scalar("SELECT record FROM sandboxes WHERE id = $1").bind(id.as_str());
-        Ok(parse(query.fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.fetch_optional(&self.reader).await?)?.pop())
     }
 
     /// The sandbox that has the name, or else the newest that had it.
@@ -86,7 +86,7 @@ impl Catalog {
             "SELECT id FROM sandboxes WHERE team = $1 AND name = $2
              ORDER BY state = 'purged', state = 'removed', created_at DESC LIMIT 1",
         );
-        Ok(query.bind(team.as_str()).bind(name).fetch_optional(self.reader()?).await?.map(SandboxId))
+        Ok(query.bind(team.as_str()).bind(name).fetch_optional(&self.reader).await?.map(SandboxId))
     }
 
     pub async fn sandboxes(&self, team: &TeamId, filter: &Filter, limit: u32) -> Result<Vec<Sandbox>> {
@@ -117,24 +117,24 @@ impl Catalog {
         for (key, value) in &filter.metadata {
             query = query.bind(key).bind(value);
         }
-        parse(query.fetch_all(self.reader()?).await?)
+        parse(query.fetch_all(&self.reader).await?)
     }
 
     /// A node's sandboxes in one state, those due soonest first.
     pub async fn sandboxes_in(&self, node: &NodeId, state: StateKind) -> Result<Vec<Sandbox>> {
         let query =
             query_scalar("SELECT record FROM sandboxes WHERE node = $1 AND state = $2 ORDER BY due_at");
-        parse(query.bind(node.as_str()).bind(state.as_str()).fetch_all(self.reader()?).await?)
+        parse(query.bind(node.as_str()).bind(state.as_str()).fetch_all(&self.reader).await?)
     }
 
     pub async fn count_by_state(&self, team: &TeamId) -> Result<Vec<(String, i64)>> {
         let query = query_as("SELECT state, COUNT(*) FROM sandboxes WHERE team = $1 GROUP BY state");
-        Ok(query.bind(team.as_str()).fetch_all(self.reader()?).await?)
+        Ok(query.bind(team.as_str()).fetch_all(&self.reader).await?)
     }
 
     pub async fn count_on_node(&self, node: &NodeId) -> Result<Vec<(String, i64)>> {
         let query = query_as("SELECT state, COUNT(*) FROM sandboxes WHERE node = $1 GROUP BY state");
-        Ok(query.bind(node.as_str()).fetch_all(self.reader()?).await?)
+        Ok(query.bind(node.as_str()).fetch_all(&self.reader).await?)
     }
 
     /// The node's next sandboxes to fall due, and when.
@@ -142,7 +142,7 @@ impl Catalog {
         let query = query_as(
             "SELECT id, due_at FROM sandboxes WHERE node = $1 AND due_at IS NOT NULL ORDER BY due_at LIMIT $2",
         );
-        let rows = query.bind(node.as_str()).bind(i64::from(limit)).fetch_all(self.reader()?).await?;
+        let rows = query.bind(node.as_str()).bind(i64::from(limit)).fetch_all(&self.reader).await?;
         let time = |at| Timestamp::from_microsecond(at).unwrap_or(Timestamp::MAX);
         Ok(rows.into_iter().map(|(id, at)| (SandboxId(id), time(at))).collect())
     }
@@ -153,7 +153,7 @@ impl Catalog {
             "SELECT sequence, record FROM events WHERE sandbox = $1 AND sequence > $2 ORDER BY sequence LIMIT $3",
         );
         let query = query.bind(sandbox.as_str()).bind(i64::from(after)).bind(i64::from(limit));
-        numbered(query.fetch_all(self.reader()?).await?)
+        numbered(query.fetch_all(&self.reader).await?)
     }
 
     /// Newest first.
@@ -168,7 +168,7 @@ impl Catalog {
              ORDER BY started_at DESC LIMIT $3",
         );
         let query = query.bind(sandbox.as_str()).bind(i64::from(running_only)).bind(i64::from(limit));
-        query.fetch_all(self.reader()?).await?.into_iter().map(command).collect()
+        query.fetch_all(&self.reader).await?.into_iter().map(command).collect()
     }
 
     pub async fn command(&self, sandbox: &SandboxId, id: &CommandId) -> Result<Option<Command>> {
@@ -176,7 +176,7 @@ impl Catalog {
         query
             .bind(sandbox.as_str())
             .bind(id.as_str())
-            .fetch_optional(self.reader()?)
+            .fetch_optional(&self.reader)
             .await?
             .map(command)
             .transpose()
@@ -184,7 +184,7 @@ impl Catalog {
 
     pub async fn output(&self, sandbox: &SandboxId, id: &CommandId) -> Result<KeptOutput> {
         let query = query_as("SELECT output_end, output FROM commands WHERE sandbox = $1 AND id = $2");
-        let row = query.bind(sandbox.as_str()).bind(id.as_str()).fetch_optional(self.reader()?).await?;
+        let row = query.bind(sandbox.as_str()).bind(id.as_str()).fetch_optional(&self.reader).await?;
         let (end, pieces): (i64, Option<String>) = row.unwrap_or_default();
         Ok(KeptOutput { end: end as u64, pieces: parse(pieces)?.pop().unwrap_or_default() })
     }
@@ -194,13 +194,13 @@ impl Catalog {
         let query = query_as(
             "SELECT id, output_end FROM commands WHERE sandbox = $1 ORDER BY started_at DESC LIMIT $2",
         );
-        Ok(query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(self.reader()?).await?)
+        Ok(query.bind(sandbox.as_str()).bind(i64::from(limit)).fetch_all(&self.reader).await?)
     }
 
     /// 0 if it has none.
     pub async fn last_event(&self, sandbox: &SandboxId) -> Result<u32> {
         let query = query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM events WHERE sandbox = $1");
-        Ok(query.bind(sandbox.as_str()).fetch_one(self.reader()?).await.map(|last: i64| last as u32)?)
+        Ok(query.bind(sandbox.as_str()).fetch_one(&self.reader).await.map(|last: i64| last as u32)?)
     }
 
     /// The newest run of a service.
@@ -212,7 +212,7 @@ impl Catalog {
         query
             .bind(sandbox.as_str())
             .bind(service)
-            .fetch_optional(self.reader()?)
+            .fetch_optional(&self.reader)
             .await?
             .map(command)
             .transpose()
@@ -220,7 +220,7 @@ impl Catalog {
 
     pub async fn workers(&self, parent: &SandboxId) -> Result<Vec<SandboxId>> {
         let query = query_scalar("SELECT id FROM sandboxes WHERE parent = $1 AND state <> 'purged'");
-        Ok(query.bind(parent.as_str()).fetch_all(self.reader()?).await?.into_iter().map(SandboxId).collect())
+        Ok(query.bind(parent.as_str()).fetch_all(&self.reader).await?.into_iter().map(SandboxId).collect())
     }
 
     /// Workers that have outlived their parent.
@@ -229,13 +229,13 @@ impl Catalog {
             "SELECT id FROM sandboxes AS worker WHERE parent IS NOT NULL AND node = $1 AND state <> 'purged'
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE id = worker.parent AND state NOT IN ('removed', 'purged'))",
         );
-        Ok(query.bind(node.as_str()).fetch_all(self.reader()?).await?.into_iter().map(SandboxId).collect())
+        Ok(query.bind(node.as_str()).fetch_all(&self.reader).await?.into_iter().map(SandboxId).collect())
     }
 
     /// By id or name.
     pub async fn snapshot(&self, team: &TeamId, reference: &str) -> Result<Option<Snapshot>> {
         let query = query_scalar("SELECT record FROM snapshots WHERE team = $1 AND (id = $2 OR name = $2)");
-        Ok(parse(query.bind(team.as_str()).bind(reference).fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.bind(team.as_str()).bind(reference).fetch_optional(&self.reader).await?)?.pop())
     }
 
     /// Newest first.
@@ -252,19 +252,19 @@ impl Catalog {
         );
         let query = query.bind(team.as_str()).bind(sandbox.map(SandboxId::as_str));
         let query = query.bind(after.map_or(i64::MAX, |at| at.0)).bind(after.map_or("", |at| &at.1));
-        parse(query.bind(i64::from(limit)).fetch_all(self.reader()?).await?)
+        parse(query.bind(i64::from(limit)).fetch_all(&self.reader).await?)
     }
 
     pub async fn next_snapshot_to_expire(&self, node: &NodeId) -> Result<Option<Snapshot>> {
         let query = query_scalar(
             "SELECT record FROM snapshots WHERE node = $1 AND expires_at IS NOT NULL ORDER BY expires_at LIMIT 1",
         );
-        Ok(parse(query.bind(node.as_str()).fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.bind(node.as_str()).fetch_optional(&self.reader).await?)?.pop())
     }
 
     pub async fn disposable_subvolumes(&self, node: &NodeId) -> Result<Vec<SubvolumeId>> {
         let query = query_scalar("SELECT id FROM disposable_subvolumes WHERE node = $1").bind(node.as_str());
-        let ids: Vec<i64> = query.fetch_all(self.reader()?).await?;
+        let ids: Vec<i64> = query.fetch_all(&self.reader).await?;
         Ok(ids.into_iter().map(|id| SubvolumeId(id as u64)).collect())
     }
 }

@@ -11,12 +11,12 @@ use crate::{Catalog, Mark, Result};
 impl Catalog {
     pub async fn membership<T: DeserializeOwned>(&self, node: &NodeId) -> Result<Option<T>> {
         let query = query_scalar("SELECT record FROM memberships WHERE node = $1").bind(node.as_str());
-        Ok(parse(query.fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.fetch_optional(&self.reader).await?)?.pop())
     }
 
     pub async fn stored<T: DeserializeOwned>(&self, id: SubvolumeId) -> Result<Option<T>> {
         let query = query_scalar("SELECT record FROM stored_subvolumes WHERE id = $1").bind(id.column());
-        Ok(parse(query.fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.fetch_optional(&self.reader).await?)?.pop())
     }
 
     pub async fn unsaved(&self, node: &NodeId) -> Result<Vec<Mark>> {
@@ -26,7 +26,7 @@ impl Catalog {
             subject,
             at: Timestamp::from_microsecond(at).unwrap_or_default(),
         };
-        Ok(query.fetch_all(self.reader()?).await?.into_iter().map(mark).collect())
+        Ok(query.fetch_all(&self.reader).await?.into_iter().map(mark).collect())
     }
 
     /// Those that have been hibernated or stopped since before that time, the longest first.
@@ -36,6 +36,6 @@ impl Catalog {
              ORDER BY changed_at LIMIT $3",
         );
         let query = query.bind(node.as_str()).bind(time.as_microsecond()).bind(i64::from(limit));
-        parse(query.fetch_all(self.reader()?).await?)
+        parse(query.fetch_all(&self.reader).await?)
     }
 }

@@ -49,16 +49,15 @@ impl writer::Session for Session {
         if changes.is_empty() {
             return Ok(Applied::Yes);
         }
-        let result = self.transact(changes, survives).await;
-        if result.is_err() {
+        loop {
+            let Err(error) = self.transact(changes, survives).await else { return Ok(Applied::Yes) };
             // SQLite has rolled back by itself after some errors, which sqlx's own transactions lose track of.
             drop(self.execute("ROLLBACK").await);
-        }
-        if matches!(result, Err(Error::DiskFull)) {
+            if !matches!(error, Error::DiskFull) || !std::mem::take(&mut self.has_ballast) {
+                return Err(error);
+            }
             drop(tokio::fs::remove_file(&self.ballast).await);
-            self.has_ballast = false;
         }
-        result.map(|()| Applied::Yes)
     }
 
     async fn tend(&mut self) -> Result<Option<bool>> {

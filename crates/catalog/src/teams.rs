@@ -38,7 +38,7 @@ impl TeamChange {
 
 impl Catalog {
     pub async fn teams(&self) -> Result<Vec<Team>> {
-        parse(query_scalar("SELECT record FROM teams ORDER BY id").fetch_all(self.reader()?).await?)
+        parse(query_scalar("SELECT record FROM teams ORDER BY id").fetch_all(&self.reader).await?)
     }
 
     /// With their sequence numbers, oldest first.
@@ -47,13 +47,13 @@ impl Catalog {
             "SELECT sequence, record FROM team_events WHERE team = $1 AND sequence > $2 ORDER BY sequence LIMIT $3",
         );
         let query = query.bind(team.as_str()).bind(i64::from(after)).bind(i64::from(limit));
-        crate::query::numbered(query.fetch_all(self.reader()?).await?)
+        crate::query::numbered(query.fetch_all(&self.reader).await?)
     }
 
     /// 0 if it has none.
     pub async fn last_team_event(&self, team: &TeamId) -> Result<u32> {
         let query = query_scalar("SELECT COALESCE(MAX(sequence), 0) FROM team_events WHERE team = $1");
-        Ok(query.bind(team.as_str()).fetch_one(self.reader()?).await.map(|last: i64| last as u32)?)
+        Ok(query.bind(team.as_str()).fetch_one(&self.reader).await.map(|last: i64| last as u32)?)
     }
 
     /// How many sandboxes the team has that are not removed, and the footprint of those and of its snapshots.
@@ -63,7 +63,7 @@ impl Catalog {
              + (SELECT COALESCE(SUM(footprint), 0) FROM snapshots WHERE team = $1) AS BIGINT)
              FROM sandboxes WHERE team = $1 AND state NOT IN ('removed', 'purged')",
         );
-        let (count, bytes): (i64, i64) = query.bind(team.as_str()).fetch_one(self.reader()?).await?;
+        let (count, bytes): (i64, i64) = query.bind(team.as_str()).fetch_one(&self.reader).await?;
         Ok((count as u64, Size(bytes as u64)))
     }
 }

@@ -101,18 +101,18 @@ impl Catalog {
         let query = query_scalar(
             "SELECT record FROM templates WHERE id = (SELECT template FROM tags WHERE team = $1 AND name = $2 AND tag = $3)",
         );
-        Ok(parse(query.bind(team.as_str()).bind(name).bind(tag).fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.bind(team.as_str()).bind(name).bind(tag).fetch_optional(&self.reader).await?)?.pop())
     }
 
     pub async fn template_by_id(&self, id: SubvolumeId) -> Result<Option<Template>> {
         let query = query_scalar("SELECT record FROM templates WHERE id = $1").bind(id.column());
-        Ok(parse(query.fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.fetch_optional(&self.reader).await?)?.pop())
     }
 
     /// Those without a tag too.
     pub async fn templates(&self, team: &TeamId) -> Result<Vec<Template>> {
         let query = query_scalar("SELECT record FROM templates WHERE team = $1 ORDER BY id");
-        parse(query.bind(team.as_str()).fetch_all(self.reader()?).await?)
+        parse(query.bind(team.as_str()).fetch_all(&self.reader).await?)
     }
 
     /// Of one name, or of all.
@@ -120,7 +120,7 @@ impl Catalog {
         let query = query_scalar(
             "SELECT record FROM tags WHERE team = $1 AND name = COALESCE($2, name) ORDER BY name, tag",
         );
-        parse(query.bind(team.as_str()).bind(name).fetch_all(self.reader()?).await?)
+        parse(query.bind(team.as_str()).bind(name).fetch_all(&self.reader).await?)
     }
 
     /// Templates that have no tag, no sandbox and no snapshot.
@@ -130,17 +130,17 @@ impl Catalog {
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)
              AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template = templates.id)",
         );
-        parse(query.fetch_all(self.reader()?).await?)
+        parse(query.fetch_all(&self.reader).await?)
     }
 
     pub async fn build(&self, team: &TeamId, id: &str) -> Result<Option<Build>> {
         let query = query_scalar("SELECT record FROM builds WHERE team = $1 AND id = $2");
-        Ok(parse(query.bind(team.as_str()).bind(id).fetch_optional(self.reader()?).await?)?.pop())
+        Ok(parse(query.bind(team.as_str()).bind(id).fetch_optional(&self.reader).await?)?.pop())
     }
 
     pub async fn build_log(&self, build: &Build) -> Result<Vec<LogLine>> {
         let query = query_scalar("SELECT log FROM builds WHERE id = $1").bind(build.id.as_str());
-        Ok(parse(query.fetch_optional(self.reader()?).await?)?.pop().unwrap_or_default())
+        Ok(parse(query.fetch_optional(&self.reader).await?)?.pop().unwrap_or_default())
     }
 
     /// Of one name, or of all. Newest first.
@@ -148,14 +148,14 @@ impl Catalog {
         let query = query_scalar(
             "SELECT record FROM builds WHERE team = $1 AND name = COALESCE($2, name) ORDER BY created_at DESC",
         );
-        parse(query.bind(team.as_str()).bind(name).fetch_all(self.reader()?).await?)
+        parse(query.bind(team.as_str()).bind(name).fetch_all(&self.reader).await?)
     }
 
     /// With the key's note.
     pub async fn cached(&self, node: &NodeId, key: &str) -> Result<Option<(SubvolumeId, String)>> {
         let query = query_as("SELECT subvolume, note FROM cache_keys WHERE node = $1 AND key = $2");
         let row: Option<(i64, String)> =
-            query.bind(node.as_str()).bind(key).fetch_optional(self.reader()?).await?;
+            query.bind(node.as_str()).bind(key).fetch_optional(&self.reader).await?;
         Ok(row.map(|(id, note)| (SubvolumeId(id as u64), note)))
     }
 
@@ -170,6 +170,6 @@ impl Catalog {
             "SELECT id FROM cached_subvolumes WHERE node = $1 AND team = COALESCE($2, team) AND used_at < $3",
         );
         let query = query.bind(node.as_str()).bind(team.map(TeamId::as_str)).bind(time.as_microsecond());
-        Ok(query.fetch_all(self.reader()?).await?.into_iter().map(|id: i64| SubvolumeId(id as u64)).collect())
+        Ok(query.fetch_all(&self.reader).await?.into_iter().map(|id: i64| SubvolumeId(id as u64)).collect())
     }
 }

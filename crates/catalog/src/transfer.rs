@@ -30,8 +30,8 @@ pub async fn move_to(
     pool.close().await;
     let mut target = database.connect().await?.begin().await?;
     // One that no server has used is what an interrupted move has left.
-    let used = database.enrol(&mut target, node, 0).await?.unwrap_or(0);
-    ensure!(used == 0, "{database} holds a later state of this catalog; give an empty one");
+    let found = database.enrol(&mut target, node).await?.unwrap_or_default();
+    ensure!(found.starts == 0, "{database} holds a later state of this catalog; give an empty one");
 
     // In the order of their making, each comes after those that it refers to.
     let tables = "SELECT name FROM sqlite_schema WHERE type = 'table'
@@ -44,7 +44,7 @@ pub async fn move_to(
     }
     target.commit().await?;
     source.close().await?;
-    Serial::create(directory, 0).await?;
+    Serial::write(directory, found).await?;
     let left = file.with_extension("moved");
     tokio::fs::rename(file, &left).await?;
     Ok(left)

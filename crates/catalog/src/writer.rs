@@ -8,6 +8,7 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::model::SandboxId;
+use crate::outage::Reach;
 use crate::{Change, Error, Result};
 
 const QUEUE: usize = 256;
@@ -20,11 +21,8 @@ const MOST_HELD: usize = 4096;
 pub(crate) struct Writer {
     jobs: mpsc::Sender<Job>,
     pub(crate) events: broadcast::Sender<SandboxId>,
-    pub(crate) reach: watch::Receiver<Reach>,
+    pub(crate) reach: Reach,
 }
-
-/// Since when the database has been there, or why it is away.
-type Reach = std::result::Result<Timestamp, String>;
 
 /// What a commit survives once it has returned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +58,8 @@ pub(crate) trait Session: Send + 'static {
 struct Job {
     changes: Vec<Change>,
     survives: Survives,
+    /// For a database that is away.
+    waits: bool,
     done: Option<oneshot::Sender<Result<()>>>,
 }
 
@@ -72,21 +72,21 @@ impl Writer {
         Self { jobs, events, reach }
     }
 
-    pub(crate) async fn commit(&self, changes: Vec<Change>, survives: Survives) -> Result<()> {
+    pub(crate) async fn commit(&self, changes: Vec<Change>, survives: Survives, waits: bool) -> Result<()> {
         let (done, result) = oneshot::channel();
-        drop(self.jobs.send(Job { changes, survives, done: Some(done) }).await);
+        drop(self.jobs.send(Job { changes, survives, waits, done: Some(done) }).await);
         result.await.map_err(|_| Error::Other(anyhow!("its writer has stopped")))?
     }
 
     pub(crate) async fn defer(&self, changes: Vec<Change>) {
-        drop(self.jobs.send(Job { changes, survives: Survives::ServerCrash, done: None }).await);
+        drop(self.jobs.send(Job { changes, survives: Survives::ServerCrash, waits: true, done: None }).await);
     }
 }
 
 /// What has become of the jobs.
 struct Books {
     events: broadcast::Sender<SandboxId>,
-    reach: watch::Sender<Reach>,
+    reach: watch::Sender<std::result::Result<Timestamp, String>>,
     /// They go first when the database is back.
     held: Vec<Job>,
     /// Their callers wait. One that was told of a failure would delete what the catalog may now refer to.
@@ -102,12 +102,12 @@ impl Books {
         }
         if let Err(Error::Away(cause)) = &result {
             self.note_away(cause.clone());
+            if job.waits && (job.done.is_some() || self.held.len() < MOST_HELD) {
+                return self.held.push(job);
+            }
         }
         match (job.done, result) {
             (Some(done), result) => drop(done.send(result)),
-            (None, Err(Error::Away(_))) if self.held.len() < MOST_HELD => {
-                self.held.push(Job { done: None, ..job });
-            }
             (None, Err(error)) => tracing::warn!("cannot keep a record: {error}"),
             (None, Ok(())) => {}
         }

@@ -250,7 +250,7 @@ impl Engine {
         }
     }
 
-    /// Runs `work` to its end even if the caller hangs up or the server is told to stop.
+    /// Runs `work` to its end even if the caller hangs up, the server is told to stop, or the catalog goes away half way.
     async fn finish<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
@@ -260,6 +260,6 @@ impl Engine {
         if self.stopping.is_cancelled() {
             return Err(Error::shutting_down());
         }
-        self.tasks.spawn(work).await.map_err(anyhow::Error::from)?
+        self.tasks.spawn(hibernal_catalog::as_a_whole(work)).await.map_err(anyhow::Error::from)?
     }
 }

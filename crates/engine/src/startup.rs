@@ -164,8 +164,16 @@ impl Engine {
     }
 
     /// Finishes the work in hand and leaves sandboxes running. If none has processes, it also gives back
-    /// everything that the server holds in the kernel.
+    /// everything that the server holds in the kernel. After an error the process has to exit at once, as if killed,
+    /// since work that is dropped would clean up after a commit that may have happened.
     pub async fn shutdown(self: &Arc<Self>) -> Result<()> {
+        tokio::select! {
+            ended = self.wind_down() => ended,
+            away = self.catalog.await_outage() => Err(away.into()),
+        }
+    }
+
+    async fn wind_down(self: &Arc<Self>) -> Result<()> {
         self.drain_saves().await;
         self.stopping.cancel();
         self.tasks.close();

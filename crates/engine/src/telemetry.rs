@@ -30,10 +30,21 @@ fn durations() -> Histogram {
     Histogram::new(exponential_buckets(0.002, 2.0, 16))
 }
 
+fn labels(kind: EventKind, reason: Reason) -> Labels<2> {
+    [("kind", word(&kind)), ("reason", word(&reason))]
+}
+
 impl Default for Telemetry {
     fn default() -> Self {
         let wakes = Family::new_with_constructor(durations as fn() -> _);
-        Self { creates: durations(), wakes, events: Family::default(), refusals: Counter::default() }
+        let events = Family::default();
+        // Prometheus sees no rise in a series that begins at 1.
+        for (kind, reason) in
+            [(EventKind::Booted, Reason::RestoreFailed), (EventKind::Stopped, Reason::GuestDied)]
+        {
+            drop(events.get_or_create(&labels(kind, reason)));
+        }
+        Self { creates: durations(), wakes, events, refusals: Counter::default() }
     }
 }
 
@@ -47,7 +58,7 @@ impl Telemetry {
     }
 
     pub(crate) fn count(&self, kind: EventKind, reason: Reason) {
-        self.events.get_or_create(&[("kind", word(&kind)), ("reason", word(&reason))]).inc();
+        self.events.get_or_create(&labels(kind, reason)).inc();
     }
 
     pub(crate) fn note_refusal(&self) {

@@ -304,5 +304,10 @@ fn with_file(path: &Path) -> Result<(Options, Location)> {
 fn read_table(path: &Path) -> Result<toml::Table> {
     ensure!(path.metadata()?.len() <= MAX_FILE.0, "the file is larger than {MAX_FILE}");
     let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
-    Ok(text.context("the file is not UTF-8; save it in that encoding")?.parse()?)
+    let text = text.context("the file is not UTF-8; save it in that encoding")?;
+    // The parser's own complaint quotes the line, which may hold a password.
+    text.parse().map_err(|error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        anyhow!("line {}: {}", 1 + before.filter(|byte| *byte == b'\n').count(), error.message())
+    })
 }

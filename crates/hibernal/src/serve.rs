@@ -78,7 +78,11 @@ async fn serve(config: Config) -> Result<()> {
         e2b_persist: config.e2b_persist,
     };
     hibernal_api::serve(listeners, engine.clone(), api, stop).await;
-    engine.shutdown().await.context("cannot shut down cleanly")
+    if let Err(error) = engine.shutdown().await {
+        tracing::error!("cannot shut down cleanly, so the next start will finish what is left: {error:#}");
+        std::process::exit(1);
+    }
+    Ok(())
 }
 
 async fn listen(address: &str) -> Result<TcpListener> {

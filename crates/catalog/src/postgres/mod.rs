@@ -13,7 +13,7 @@ use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AnyConnection, AnyPool, query, query_as};
 
-pub(crate) use self::serial::Serial;
+pub(crate) use self::serial::{Counts, Serial};
 use self::session::Session;
 use crate::migrations;
 use crate::model::NodeId;
@@ -21,6 +21,19 @@ use crate::model::NodeId;
 const READERS: u32 = 8;
 /// For a connection.
 const PATIENCE: Duration = Duration::from_secs(5);
+const PARAMETERS: [&str; 11] = [
+    "application_name",
+    "dbname",
+    "host",
+    "options",
+    "password",
+    "port",
+    "sslcert",
+    "sslkey",
+    "sslmode",
+    "sslrootcert",
+    "user",
+];
 
 /// A URL, which may hold a password.
 #[derive(Clone)]
@@ -35,6 +48,17 @@ impl FromStr for Database {
     fn from_str(url: &str) -> Result<Self> {
         let (url, form) = (url.trim(), "a catalog looks like postgres://USER:PASSWORD@HOST:PORT/DATABASE");
         ensure!(["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)), form);
+        let parts: url::Url = url.parse().context(form)?;
+        // Either would put a password into the log.
+        ensure!(
+            !parts.path().contains('@') && parts.fragment().is_none(),
+            "write / ? and # in the catalog's password as %2F %3F and %23"
+        );
+        ensure!(
+            parts.query_pairs().all(|(name, _)| PARAMETERS.contains(&&*name)),
+            "the catalog's URL takes only these parameters: {}",
+            PARAMETERS.join(", ")
+        );
         let parsed: PgConnectOptions = url.parse().context(form)?;
         let host = parsed.get_socket().map_or(parsed.get_host().into(), |path| path.to_string_lossy());
         let name = parsed.get_database().unwrap_or(parsed.get_username());
@@ -65,48 +89,52 @@ impl Database {
         migrations::run(&pool).await.map(|()| pool)
     }
 
-    /// Makes this process the node's one writer. The data directory has `known` of that many of its transactions.
+    /// Makes this process the node's one writer. `known` is what the data directory says.
     pub(crate) async fn open(
         &self,
         directory: &Path,
         node: &NodeId,
-        known: Option<i64>,
+        known: Option<Counts>,
     ) -> Result<(AnyPool, Session)> {
         let pool = self.connect().await?;
-        let (mut transaction, token) = (pool.begin().await?, rand::random());
-        let found = self.enrol(&mut transaction, node, token).await?;
-        ensure!(
-            found.is_some() || known.is_none(),
-            "{self} is empty, though this server has a catalog; check --catalog"
-        );
-        // An older catalog may list as disposable what has since become a sandbox's disk.
-        ensure!(
-            found >= known,
-            "{self} has lost changes that this server has made; restore it to its last moment, or recover from the \
-             store with an empty data directory and an empty database"
-        );
+        let mut transaction = pool.begin().await?;
+        let found = self.enrol(&mut transaction, node).await?;
+        if let Some(known) = known {
+            let empty = || format!("{self} is empty, though this server has a catalog; check --catalog");
+            let is_new = (known.starts, known.commits) == (1, 0);
+            let found = found.or(is_new.then(Counts::default)).with_context(empty)?;
+            ensure!(
+                found.starts <= known.starts,
+                "{self} has since been used with another copy of this data directory"
+            );
+            // An older catalog may list as disposable what has since become a sandbox's disk.
+            ensure!(
+                found.commits >= known.commits,
+                "{self} has lost changes that this server has made; restore it to its last moment, or recover from the \
+                 store with an empty data directory and an empty database"
+            );
+        }
+        let found = found.unwrap_or_default();
+        let starts = found.starts + 1;
+        let serial = Serial::write(directory, Counts { starts, ..found }).await?;
+        let start = query("UPDATE writers SET starts = $2 WHERE node = $1").bind(node.as_str()).bind(starts);
+        start.execute(&mut *transaction).await?;
         transaction.commit().await?;
-        let serial = Serial::create(directory, found.unwrap_or(0)).await?;
-        Ok((pool, Session::new(self.options.clone(), node.clone(), token, serial)))
+        Ok((pool, Session::new(self.options.clone(), node.clone(), serial)))
     }
 
-    /// Returns how many transactions the node has committed, if it was known.
-    pub(crate) async fn enrol(
-        &self,
-        db: &mut AnyConnection,
-        node: &NodeId,
-        token: i64,
-    ) -> Result<Option<i64>> {
+    /// Gives the node a row, which is locked until the transaction ends. Returns what it held, if it was there before.
+    pub(crate) async fn enrol(&self, db: &mut AnyConnection, node: &NodeId) -> Result<Option<Counts>> {
         query("LOCK TABLE writers").execute(&mut *db).await?;
-        let writers: Vec<(String, i64)> =
-            query_as("SELECT node, serial FROM writers").fetch_all(&mut *db).await?;
+        let writers: Vec<(String, i64, i64)> =
+            query_as("SELECT node, starts, commits FROM writers").fetch_all(&mut *db).await?;
         ensure!(
-            writers.iter().all(|(other, _)| other == node.as_str()),
+            writers.iter().all(|(other, ..)| other == node.as_str()),
             "{self} holds another server's catalog; give this one a database of its own"
         );
-        let enrol = "INSERT INTO writers (node, token, serial) VALUES ($1, $2, 0)
-                     ON CONFLICT (node) DO UPDATE SET token = excluded.token";
-        query(enrol).bind(node.as_str()).bind(token).execute(db).await?;
-        Ok(writers.first().map(|(_, serial)| *serial))
+        let enrol =
+            query("INSERT INTO writers (node, starts, commits) VALUES ($1, 0, 0) ON CONFLICT DO NOTHING");
+        enrol.bind(node.as_str()).execute(db).await?;
+        Ok(writers.first().map(|&(_, starts, commits)| Counts { starts, commits }))
     }
 }

@@ -1,7 +1,8 @@
-//! A node's count of its transactions, as its data directory knows it. The file also says that the catalog is not there.
+//! How far a node has come, as its data directory knows it. The file also says that the catalog is not there.
 //!
-//! It is one line of a fixed length, `v1:` and 19 digits, which is overwritten without an fsync. So it may be behind
-//! the database, and is never ahead of one that has lost nothing.
+//! It is one line of a fixed length: `v1:`, the count of starts, `:` and the count of commits, in 19 digits each. A start
+//! is noted durably before the database hears of it, and a commit without an fsync afterwards. So a database with more
+//! starts has been used by a copy of the directory, and one with fewer commits has lost some.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -14,45 +15,61 @@ use tokio::task::spawn_blocking;
 
 const FILE: &str = "catalog.serial";
 
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub(crate) starts: i64,
+    pub(crate) commits: i64,
+}
+
+impl Counts {
+    fn line(self) -> String {
+        format!("v1:{:019}:{:019}\n", self.starts, self.commits)
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let (starts, commits) = line.trim().strip_prefix("v1:")?.split_once(':')?;
+        Some(Self { starts: starts.parse().ok()?, commits: commits.parse().ok()? })
+    }
+}
+
 pub(crate) struct Serial {
-    pub(super) count: i64,
+    pub(super) counts: Counts,
     file: Arc<File>,
 }
 
-fn line(count: i64) -> String {
-    format!("v1:{count:019}\n")
-}
-
 impl Serial {
-    pub(crate) async fn read(directory: &Path) -> Result<Option<i64>> {
+    pub(crate) async fn read(directory: &Path) -> Result<Option<Counts>> {
         let path = directory.join(FILE);
         let text = match tokio::fs::read_to_string(&path).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
-        let count = text.trim().strip_prefix("v1:").and_then(|digits| digits.parse().ok());
-        count.map(Some).with_context(|| format!("{} is damaged, or needs a newer Hibernal", path.display()))
+        let damaged = || format!("{} is damaged, or needs a newer Hibernal", path.display());
+        Counts::parse(&text).map(Some).with_context(damaged)
     }
 
-    /// One that exists is kept, since a server has to start on a full disk too.
-    pub(crate) async fn create(directory: &Path, count: i64) -> Result<Self> {
+    /// Durably. One that exists is overwritten in place, since a server has to start on a full disk too.
+    pub(crate) async fn write(directory: &Path, counts: Counts) -> Result<Self> {
         let (directory, path) = (directory.to_owned(), directory.join(FILE));
-        let create = move || {
+        let write = move || {
             if !path.try_exists()? {
                 let mut draft = tempfile::NamedTempFile::new_in(&directory)?;
-                draft.write_all(line(count).as_bytes())?;
-                draft.persist(&path)?.sync_all()?;
+                draft.write_all(counts.line().as_bytes())?;
+                draft.as_file().sync_all()?;
+                draft.persist(&path)?;
                 File::open(directory)?.sync_all()?;
             }
-            File::options().write(true).open(path)
+            let file = File::options().write(true).open(path)?;
+            file.write_all_at(counts.line().as_bytes(), 0)?;
+            file.sync_data().map(|()| file)
         };
-        let file = spawn_blocking(create).await?.with_context(|| format!("cannot write {FILE}"))?;
-        Ok(Self { count, file: file.into() })
+        let file = spawn_blocking(write).await?.with_context(|| format!("cannot write {FILE}"))?;
+        Ok(Self { counts, file: file.into() })
     }
 
-    pub(super) async fn advance(&mut self) {
-        self.count += 1;
-        let (file, line) = (self.file.clone(), line(self.count));
+    pub(super) async fn note_commit(&mut self) {
+        self.counts.commits += 1;
+        let (file, line) = (self.file.clone(), self.counts.line());
         drop(spawn_blocking(move || file.write_all_at(line.as_bytes(), 0)).await);
     }
 }

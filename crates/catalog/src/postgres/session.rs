@@ -24,7 +24,6 @@ const SETTINGS: &str = "SET idle_in_transaction_session_timeout = '10s';
 pub(crate) struct Session {
     options: AnyConnectOptions,
     node: NodeId,
-    token: i64,
     serial: Serial,
     /// Or why there is none.
     connection: std::result::Result<AnyConnection, String>,
@@ -53,9 +52,9 @@ fn replaced() -> Error {
 }
 
 impl Session {
-    pub(super) fn new(options: AnyConnectOptions, node: NodeId, token: i64, serial: Serial) -> Self {
+    pub(super) fn new(options: AnyConnectOptions, node: NodeId, serial: Serial) -> Self {
         let connection = Err("it has not answered yet".into());
-        Self { options, node, token, serial, connection, answered_at: Instant::now(), is_in_doubt: false }
+        Self { options, node, serial, connection, answered_at: Instant::now(), is_in_doubt: false }
     }
 
     fn connection(&mut self) -> Result<&mut AnyConnection> {
@@ -68,10 +67,15 @@ impl Session {
 
     async fn stage(&mut self, changes: &[&Change]) -> Result<()> {
         self.execute("BEGIN").await?;
-        let count =
-            query("UPDATE writers SET serial = serial + 1 WHERE node = $1 AND token = $2 AND serial = $3");
-        let count = count.bind(self.node.to_string()).bind(self.token).bind(self.serial.count);
+        let count = query(
+            "UPDATE writers SET commits = commits + 1 WHERE node = $1 AND starts = $2 AND commits = $3",
+        );
+        let count = count
+            .bind(self.node.to_string())
+            .bind(self.serial.counts.starts)
+            .bind(self.serial.counts.commits);
         if within(STEP, count.execute(self.connection()?)).await?.rows_affected() == 0 {
+            self.connection = Err(replaced().to_string());
             return Err(replaced());
         }
         for change in changes {
@@ -83,15 +87,17 @@ impl Session {
     /// Whether the transaction that was in doubt has been committed. The lock waits for it to end.
     async fn reconnect(&mut self) -> Result<bool> {
         let mut connection = connect(&self.options).await?;
-        let count = query_scalar("SELECT serial FROM writers WHERE node = $1 AND token = $2 FOR UPDATE");
-        let count = count.bind(self.node.as_str()).bind(self.token).fetch_optional(&mut connection);
-        let was_committed = match within(STEP, count).await?.map(|count: i64| count - self.serial.count) {
-            Some(0) => false,
-            Some(1) if self.is_in_doubt => true,
-            _ => return Err(replaced()),
-        };
+        let count = query_scalar("SELECT commits FROM writers WHERE node = $1 AND starts = $2 FOR UPDATE");
+        let count =
+            count.bind(self.node.as_str()).bind(self.serial.counts.starts).fetch_optional(&mut connection);
+        let was_committed =
+            match within(STEP, count).await?.map(|count: i64| count - self.serial.counts.commits) {
+                Some(0) => false,
+                Some(1) if self.is_in_doubt => true,
+                _ => return Err(replaced()),
+            };
         if was_committed {
-            self.serial.advance().await;
+            self.serial.note_commit().await;
         }
         self.connection = Ok(connection);
         Ok(was_committed)
@@ -119,7 +125,7 @@ impl writer::Session for Session {
             return Ok(Applied::Perhaps);
         }
         self.answered_at = Instant::now();
-        self.serial.advance().await;
+        self.serial.note_commit().await;
         Ok(Applied::Yes)
     }
 

@@ -84,6 +84,7 @@ async fn failed_commit_changes_nothing_and_spares_those_that_share_its_transacti
     );
     assert!(made.is_ok() && beside.is_ok() && matches!(refused, Err(Error::NameTaken)));
     assert!(catalog.sandbox(&companion.id).await?.is_none());
+    assert_eq!(catalog.sandbox_named(&rival.team, "work\0").await?, None);
 
     let removed = Sandbox { state: State::Removed { purge_at: Timestamp::MAX }, ..first };
     catalog.commit(vec![Change::UpdateSandbox(Arc::new(removed)), add(&rival)]).await?;
@@ -131,10 +132,10 @@ async fn exit_is_final_but_an_interruption_is_not(place: Place) -> anyhow::Resul
 async fn trimming_keeps_the_newest_commands_and_their_output(place: Place) -> anyhow::Result<()> {
     let (catalog, owner) = (open(&place).await?, sandbox(None)?);
     let (mut changes, sandbox) = (vec![add(&owner)], || owner.id.clone());
-    for (second, id) in (1..).zip(["a", "b", "c", "d"]) {
+    for (second, id) in (1..).zip(["a", "b", "c", "d"].map(|letter| letter.repeat(16))) {
         let at = Timestamp::from_second(second)?;
         let command =
-            Command { outcome: (id != "a").then_some(Outcome::Interrupted { at }), ..command(id, at)? };
+            Command { outcome: (second > 1).then_some(Outcome::Interrupted { at }), ..command(&id, at)? };
         let output = serde_json::from_value(json!({ "end": 75, "pieces": [[0, "main", "x".repeat(100)]] }))?;
         changes.push(Change::PutCommand { sandbox: sandbox(), command });
         changes.push(Change::PutOutput { sandbox: sandbox(), command: id.parse()?, output });
@@ -144,7 +145,7 @@ async fn trimming_keeps_the_newest_commands_and_their_output(place: Place) -> an
     catalog.commit(changes).await?;
     let mut left = Vec::new();
     for Command { id, .. } in catalog.commands(&owner.id, false, 10).await? {
-        left.push(format!("{id}{}", catalog.output(&owner.id, &id).await?.pieces.len()));
+        left.push(format!("{:.1}{}", id.as_str(), catalog.output(&owner.id, &id).await?.pieces.len()));
     }
     assert_eq!(left, ["d1", "c0", "a0"]);
     Ok(())

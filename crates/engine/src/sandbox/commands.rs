@@ -114,8 +114,10 @@ impl Sandbox {
     /// From the catalog, if that has the command's outcome.
     async fn replay(&self, id: &str, offset: Option<u64>) -> Result<Option<Attachment>> {
         self.present_record()?;
-        let Ok(Command { id, pid, operation, outcome: Some(outcome), .. }) = self.command(id).await else {
-            return Ok(None);
+        let (id, pid, operation, outcome) = match self.command(id).await {
+            Ok(Command { id, pid, operation, outcome: Some(outcome), .. }) => (id, pid, operation, outcome),
+            Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+            _ => return Ok(None),
         };
         let found =
             OptionFuture::from(operation.as_deref().map(|key| self.find_operation(key))).await.transpose()?;

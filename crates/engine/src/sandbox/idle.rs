@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hibernal_catalog::as_a_whole;
 use hibernal_protocol::{Activity, Request};
 use jiff::Timestamp;
 
@@ -45,7 +46,7 @@ impl Sandbox {
         let is_over = |awake: Option<Awake>| {
             awake.and_then(|awake| awake.until).is_some_and(|at| at <= Timestamp::now())
         };
-        if !is_over(self.awake().await) {
+        if self.engine.catalog.reachable_since().is_err() || !is_over(self.awake().await) {
             return Ok(());
         }
         self.transition(move |turn| async move {
@@ -82,7 +83,11 @@ impl Sandbox {
             }
             _ => false,
         };
-        can_go && turn.sleep(depth, reason).await.unwrap_or(false)
+        let has_gone = can_go && as_a_whole(turn.sleep(depth, reason)).await.unwrap_or(false);
+        if can_go {
+            turn.attend().await;
+        }
+        has_gone
     }
 
     /// Keeps idleness from putting the sandbox to sleep for this long. It wakes nothing, and zero ends a hold.

@@ -48,7 +48,19 @@ impl Sandbox {
         F: Future<Output = Result<T>> + Send,
     {
         let sandbox = self.clone();
-        self.engine.finish(async move { change(sandbox.turn().await).await }).await
+        let change = async move {
+            let result = change(sandbox.turn().await).await;
+            if result.is_err() && sandbox.is_unattended() {
+                sandbox.turn().await.attend().await;
+            }
+            result
+        };
+        self.engine.finish(change).await
+    }
+
+    fn is_unattended(&self) -> bool {
+        self.record().state == State::Running
+            && self.cell.live().is_some_and(|live| live.guest.lock().is_none())
     }
 }
 
@@ -169,6 +181,13 @@ impl Turn {
         let guest = Guest::connect(&*live.instance).await?;
         self.use_guest(live, guest.clone());
         Ok(guest)
+    }
+
+    /// For a change that has hung up and then failed. Without a guest, no service is kept and no idleness is noticed.
+    pub(super) async fn attend(&self) {
+        if let Some(live) = self.cell.live().filter(|_| self.is_unattended()) {
+            drop(self.connect(&live).await);
+        }
     }
 
     pub(super) fn disconnect(&self, live: &Live) {

@@ -32,9 +32,13 @@ impl Engine {
             }
         }
         for (subject, interval) in intervals {
-            let Ok(Some(volume)) = self.volume_for(&subject).await else { continue };
+            // While the catalog is away the lag still has to grow, on the disk that was being watched.
+            let found = self.volume_for(&subject).await;
+            if matches!(found, Ok(None)) {
+                continue;
+            }
             let ledger = self.saver.ledger(&subject);
-            if !ledger.watches(volume.disk) {
+            if let Some(volume) = found.ok().flatten().filter(|volume| !ledger.watches(volume.disk)) {
                 let own = self
                     .stored(volume.disk)
                     .await

@@ -1,8 +1,10 @@
 """What egress rules and the port proxy cost."""
 
+import os
 import socketserver
 import subprocess
 from contextlib import ExitStack
+from subprocess import PIPE
 from time import perf_counter
 from typing import Any
 
@@ -62,12 +64,31 @@ def measure_create(native: Native) -> None:
     results = alternate([trial(it) for it in policies.values()], ROUNDS)
     heading("Create to first output, ms", "Hibernal", "Times as long", "Target", "Failures")
     for name, samples in zip(policies, results, strict=True):
-        row(name, samples, f"{samples.median / results[0].median:.2f}", 1.5, samples.failures)
+        target = 1.5 if name == "a policy" else ""
+        row(name, samples, f"{samples.median / results[0].median:.2f}", target, samples.failures)
 
 
-def measure_egress(server: Server, world: World) -> None:
-    def bare() -> float:
-        return float(subprocess.check_output(["python3", "-c", SENDER, PUBLIC]))
+def behind_routers(count: int, stack: ExitStack) -> list[str]:
+    """Makes a row of namespaces that have no rules, and returns how to run a program in the last."""
+    enter: list[str] = []
+    for hop in range(count):
+        holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "cat"], stdin=PIPE, stdout=PIPE))
+        assert holder.stdin and holder.stdout
+        os.write(holder.stdin.fileno(), b".")
+        holder.stdout.read(1)
+        near, far = (f"198.51.100.{4 * hop + end}" for end in [1, 2])
+        here, enter = " ".join(enter), ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        sh(f"""{here} sh -ec 'ip link add inward type veth peer name outward netns {holder.pid}
+                ip address add {near}/30 dev inward; ip link set inward up; sysctl -qw net.ipv4.ip_forward=1
+                ip route add 198.51.100.0/24 via {far}'
+            {" ".join(enter)} sh -ec 'ip address add {far}/30 dev outward; ip link set outward up
+                ip route add default via {near}'""")
+    return enter
+
+
+def measure_egress(server: Server, world: World, stack: ExitStack) -> None:
+    def outside(*enter: str) -> Trial:
+        return lambda: float(subprocess.check_output([*enter, "python3", "-c", SENDER, PUBLIC]))
 
     def inside(network: Any, host: str) -> Trial:
         box = server.create(network=network)
@@ -75,16 +96,20 @@ def measure_egress(server: Server, world: World) -> None:
 
     world.serve(world.inside(lambda: Web(("", 7000), Sink)))
     trials = {
-        "a bare veth": bare,
+        "a bare veth": outside(),
+        "three in a row, with no rules": outside(*behind_routers(2, stack)),
         "a sandbox with no policy": inside({}, PUBLIC),
         "allowed by address": inside(POLICY, SECOND),
         "allowed by name": inside(POLICY, NAME),
     }
-    results = alternate(list(trials.values()), 15)
+    results = alternate(list(trials.values()), 21)
     heading("One TCP stream of 2 GiB", "Gbit/s", "Of the veth's", "Target", "Failures")
     for name, samples in zip(trials, results, strict=True):
-        share = results[0].median / samples.median
-        row(name, f"{8 * SIZE / samples.median / 1e9:.1f}", f"{share:.0%}", "80%", samples.failures)
+        share, target = (
+            results[0].median / samples.median,
+            "80%" if "policy" in name or "address" in name else "",
+        )
+        row(name, f"{8 * SIZE / samples.median / 1e9:.1f}", f"{share:.0%}", target, samples.failures)
 
 
 def measure_proxy(server: Server, stack: ExitStack) -> None:
@@ -108,5 +133,5 @@ def measure_proxy(server: Server, stack: ExitStack) -> None:
 
 def measure(world: World, server: Server, stack: ExitStack) -> None:
     measure_create(Native(server))
-    measure_egress(server, world)
+    measure_egress(server, world, stack)
     measure_proxy(server, stack)

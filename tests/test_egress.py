@@ -95,6 +95,20 @@ def test_rules_by_address_range_port_and_wildcard_change_live(box: Box, world: W
     assert box.events().count("egress_changed") == 6
 
 
+def test_connection_that_an_address_allows_outlasts_a_new_name_and_a_restart(
+    server: Server, world: World
+) -> None:
+    box = server.create(network={"allow": [SECOND]})
+    with world.inside(lambda: socket.create_server(("", 7000))) as listener:
+        box.spawn(f"bash -c 'exec 3<>/dev/tcp/{SECOND}/7000; cat <&3 >&3'")
+        with listener.accept()[0] as far:
+            change(box, allow=[NAME, SECOND])
+            server.restart()
+            far.settimeout(30)
+            far.sendall(b"echo")
+            assert far.recv(99) == b"echo"
+
+
 @pytest.mark.parametrize("rule", [PUBLIC, NAME])
 def test_change_cuts_a_connection_that_is_open(server: Server, world: World, rule: str) -> None:
     box = server.create(network={"allow": [rule]})

@@ -171,7 +171,9 @@ def test_outage_shows_in_the_lag_of_a_volume(postgres: Postgres, hosts: Hosts) -
     until(lambda: box.info()["save_lag_seconds"] == 0)
 
 
-def test_database_that_is_behind_or_ahead_of_the_data_directory_is_refused(postgres: Postgres, another_server: Start) -> None:
+def test_database_that_is_behind_or_ahead_of_the_data_directory_is_refused(
+    postgres: Postgres, another_server: Start
+) -> None:
     url = postgres.create()
     server = another_server(f"--catalog={url}")
     server.kill()

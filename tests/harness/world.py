@@ -86,6 +86,7 @@ class World:
         self.serve(Web((RESOLVER, 53), self._answer_stream))
 
     def close(self) -> None:
+        del os.environ["SSL_CERT_FILE"]
         self._holder.kill()
         self._holder.wait()
 

@@ -59,8 +59,12 @@ impl Text {
 
 /// No text of a tenant's gets here, only numbers. `accept` ends the judging, with the mark that the packet has.
 fn stage(policy: &Policy) -> String {
-    let mut lines = Vec::new();
-    for rule in &policy.rules {
+    let (mut lines, mut rules) = (Vec::new(), policy.rules.clone());
+    // Among rules with one verdict the order is free, so the kernel keeps what it can decide from the proxy.
+    for alike in rules.chunk_by_mut(|one, next| one.allows() == next.allows()) {
+        alike.sort_by_key(|rule| matches!(rule.destination().hosts, Hosts::Names(_)));
+    }
+    for rule in &rules {
         let to = rule.destination();
         let (first, last) = (to.ports.start(), to.ports.end());
         let ports = match (to.has_all_ports(), first == last) {

@@ -28,7 +28,13 @@ pub(crate) struct Options {
     #[arg(long, env = "HIBERNAL_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
     listen: String,
     /// How the log on stderr is written
-    #[arg(long, env = "HIBERNAL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    #[arg(
+        long,
+        env = "HIBERNAL_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
     log_format: LogFormat,
     /// Keep the catalog in PostgreSQL: postgres://USER:PASSWORD@HOST:PORT/DATABASE [default: in the data directory]
     #[arg(long, env = "HIBERNAL_CATALOG", value_name = "URL", hide_env_values = true)]

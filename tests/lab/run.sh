@@ -10,6 +10,7 @@ step() { printf '==> lab: %s (%d s)\n' "$*" $SECONDS >&2; }
 fail() { printf 'the lab failed: %s\n' "$*" >&2; exit 1; }
 
 [ -n "${ISOLATED:-}" ] || fail "it mounts a disk; run it through scripts/isolated.sh"
+[[ $PWD != /var/tmp/* ]] || fail "the VM has a disk of its own at /var/tmp, which would hide this checkout"
 work=$(mktemp -d "$PWD/$lab/run.XXXXXX")
 # Lazily, as an interrupted server may still hold the disk.
 trap 'umount --quiet --lazy "$work/disk" || true; rm -rf --one-file-system "$work"' EXIT

@@ -17,13 +17,16 @@ from harness import BINARY, kernel, until
 from harness.hosts import Hosts
 from harness.postgres import Postgres, Relay, run
 from harness.server import Refused, Server
+from harness.web import Authority
 
 Start = Callable[..., Server]
 
 
 @pytest.fixture(scope="module")
 def postgres(scratch: Path) -> Iterator[Postgres]:
-    postgres = Postgres(Path(tempfile.mkdtemp(dir=scratch)))
+    directory = Path(tempfile.mkdtemp(dir=scratch))
+    chain, key = Authority(directory / "tls").issue("database", "127.0.0.1")
+    postgres = Postgres(directory, "--ssl=on", f"--ssl_cert_file={chain}", f"--ssl_key_file={key}")
     yield postgres
     postgres.crash()
     shutil.rmtree(postgres.directory)
@@ -78,6 +81,15 @@ def test_move_keeps_every_row_and_every_process(postgres: Postgres, another_serv
     server.cli("exec", "work", "--op=once", "--", "sh", "-c", "echo ran >>/runs")
     assert box.out("touch /go; cat /runs") == "ran" and box.output(waiting, follow=True).stdout == b"went\n"
     assert "sleep 1234" in sleeper.out("ps") and server.create(template="kept").out("cat /runs") == "ran"
+
+
+def test_database_is_verified_over_tls(postgres: Postgres, another_server: Start, tmp_path: Path) -> None:
+    url = postgres.create()
+    assert "certificate" in refusal(tmp_path, *serve(f"{url}?sslmode=verify-full"))
+    trust = f"sslmode=verify-full&sslrootcert={postgres.directory}/tls/authority.pem"
+    assert another_server(f"--catalog={url}?{trust}&application_name=tls").create().out("echo hi") == "hi"
+    kinds = "SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)"
+    assert run(url, f"{kinds} WHERE application_name = 'tls'") == [(True,)]
 
 
 def test_commands_go_on_while_the_database_is_away_and_nothing_is_lost(

@@ -17,8 +17,8 @@ from .world import World
 
 
 class Postgres:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, *options: str) -> None:
+        self.directory, self.options = directory, options
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port: int = probe.getsockname()[1]
         self.start()
@@ -26,7 +26,7 @@ class Postgres:
     def start(self) -> None:
         command = [f"{ROOT}/scripts/postgres.sh", str(self.directory), "-h127.0.0.1", f"-p{self.port}"]
         with (self.directory / "log").open("ab") as log:
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen([*command, *self.options], stderr=log)
         until(self._is_up)
 
     def _is_up(self) -> bool:
@@ -69,7 +69,7 @@ class Relay(socketserver.ThreadingTCPServer):
         World.serve(self)
 
     def url(self, direct: str) -> str:
-        return direct.replace(f":{self.postgres.port}/", f":{self.server_address[1]}/")
+        return direct.replace(f":{self.postgres.port}/", f":{self.server_address[1]}/") + "?sslmode=disable"
 
 
 class Carrier(socketserver.BaseRequestHandler):

@@ -95,20 +95,17 @@ def measure_egress(server: Server, world: World, stack: ExitStack) -> None:
         return lambda: float(box.out(f'python3 -c "$CODE" {host}', env={"CODE": SENDER}))
 
     world.serve(world.inside(lambda: Web(("", 7000), Sink)))
+    plain = {"a sandbox with no policy": inside({}, PUBLIC), "allowed by address": inside(POLICY, SECOND)}
     trials = {
         "a bare veth": outside(),
         "three in a row, with no rules": outside(*behind_routers(2, stack)),
-        "a sandbox with no policy": inside({}, PUBLIC),
-        "allowed by address": inside(POLICY, SECOND),
+        **plain,
         "allowed by name": inside(POLICY, NAME),
     }
     results = alternate(list(trials.values()), 21)
     heading("One TCP stream of 2 GiB", "Gbit/s", "Of the veth's", "Target", "Failures")
     for name, samples in zip(trials, results, strict=True):
-        share, target = (
-            results[0].median / samples.median,
-            "80%" if "policy" in name or "address" in name else "",
-        )
+        share, target = results[0].median / samples.median, "80%" if name in plain else ""
         row(name, f"{8 * SIZE / samples.median / 1e9:.1f}", f"{share:.0%}", target, samples.failures)
 
 

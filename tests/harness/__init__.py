@@ -1,6 +1,7 @@
 """Real servers and test hosts, for the tests and the benchmark."""
 
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -24,6 +25,11 @@ def require_isolation() -> None:
 def sh(script: str) -> str:
     """Runs on the host."""
     return subprocess.run(["bash", "-euc", script], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def until(condition: Callable[[], T | None], seconds: float = 60) -> T:

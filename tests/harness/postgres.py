@@ -12,15 +12,15 @@ from typing import Any
 
 import psycopg
 
-from . import ROOT, until
+from . import ROOT, free_port, until
+from .web import Threaded
 from .world import World
 
 
 class Postgres:
     def __init__(self, directory: Path, *options: str) -> None:
         self.directory, self.options = directory, options
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port()
         self.start()
 
     def start(self) -> None:
@@ -56,11 +56,9 @@ def run(url: str, statement: str) -> list[Any]:
         return cursor.fetchall() if cursor.description else []
 
 
-class Relay(socketserver.ThreadingTCPServer):
+class Relay(Threaded):
     """Hangs up at the next commit of a transaction that holds `trigger`, having passed it on if `passes`.
     With `closes` it hangs up at the trigger itself, and passes nothing until `is_closed` is cleared."""
-
-    daemon_threads = True
 
     def __init__(self, postgres: Postgres) -> None:
         super().__init__(("127.0.0.1", 0), Carrier)

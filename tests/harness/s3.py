@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from . import ROOT, until
+from . import ROOT, free_port, until
 
 TOOLS = ROOT / "target/tools/bin"
 USER, PASSWORD, REGION = "hibernal", "not-a-secret", "us-east-1"
@@ -106,8 +106,7 @@ class Mock:
 
 class Minio:
     def __init__(self, directory: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port()
         env = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "MINIO_UPDATE": "off"}
         env |= {"MINIO_BROWSER": "off", "HOME": str(directory), "PATH": os.environ["PATH"]}
         command = [str(TOOLS / "minio"), "server", "--quiet", f"--address=127.0.0.1:{self.port}"]

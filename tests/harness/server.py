@@ -6,7 +6,6 @@ import copy
 import json
 import os
 import signal
-import socket
 import sqlite3
 import subprocess
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from typing import Any, ClassVar
 
 import httpx
 
-from . import BINARY, kernel, sh, until
+from . import BINARY, free_port, kernel, sh, until
 
 KEY = "e2b_" + "5a" * 20
 
@@ -53,8 +52,7 @@ class Server:
         self.directory = directory
         self.flags = flags
         self.log = directory.with_suffix(".log")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         self.key = KEY

@@ -60,9 +60,9 @@ impl writer::Session for Session {
         }
     }
 
-    async fn tend(&mut self) -> Result<Option<bool>> {
+    async fn tend(&mut self) -> Result<bool> {
         self.has_ballast = self.has_ballast || take_ballast(self.ballast.clone()).await;
-        Ok(None)
+        Ok(false)
     }
 }
 

@@ -50,9 +50,9 @@ pub(crate) trait Session: Send + 'static {
         survives: Survives,
     ) -> impl Future<Output = Result<Applied>> + Send;
 
-    /// Gets ready for the next transaction, and fails while the database is away. After [`Applied::Perhaps`] it
-    /// returns, once, whether that was committed.
-    fn tend(&mut self) -> impl Future<Output = Result<Option<bool>>> + Send;
+    /// Gets ready for the next transaction, and fails while the database is away. Returns true, once, if a
+    /// transaction that was [`Applied::Perhaps`] has been committed.
+    fn tend(&mut self) -> impl Future<Output = Result<bool>> + Send;
 }
 
 struct Job {
@@ -139,7 +139,7 @@ impl Books {
             Err(error) => return self.note_away(error.to_string()),
         };
         let decided = std::mem::take(&mut self.in_doubt);
-        if was_committed == Some(true) {
+        if was_committed {
             decided.into_iter().for_each(|job| self.close(job, Ok(())));
         } else {
             self.held.splice(..0, decided);

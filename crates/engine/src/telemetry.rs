@@ -85,8 +85,8 @@ impl Engine {
         self.telemetry.report(&mut registry);
         let counts = self.catalog.count_on_node(&self.node).await.ok();
         let sandboxes = Family::<Labels<1>, Gauge<u64, AtomicU64>>::default();
-        for state in StateKind::ALL.map(StateKind::as_str) {
-            if let Some(counts) = &counts {
+        if let Some(counts) = &counts {
+            for state in StateKind::ALL.map(StateKind::as_str) {
                 let count = counts.iter().find(|(name, _)| name == state).map_or(0, |(_, count)| *count);
                 sandboxes.get_or_create(&[("state", state.into())]).set(count as u64);
             }

@@ -99,7 +99,7 @@ impl Session {
         if was_committed {
             self.serial.note_commit().await;
         }
-        self.connection = Ok(connection);
+        (self.connection, self.is_in_doubt) = (Ok(connection), false);
         Ok(was_committed)
     }
 }
@@ -129,20 +129,16 @@ impl writer::Session for Session {
         Ok(Applied::Yes)
     }
 
-    async fn tend(&mut self) -> Result<Option<bool>> {
-        if let Ok(connection) = &mut self.connection {
-            if self.answered_at.elapsed() < Self::PULSE {
-                return Ok(None);
-            }
-            match within(PATIENCE, connection.ping()).await {
-                Ok(()) => self.answered_at = Instant::now(),
-                Err(_) => self.connection = Err("the connection was lost".into()),
-            }
+    async fn tend(&mut self) -> Result<bool> {
+        let Ok(connection) = &mut self.connection else { return self.reconnect().await };
+        if self.answered_at.elapsed() < Self::PULSE {
+            return Ok(false);
         }
-        if self.connection.is_ok() {
-            return Ok(None);
+        if within(PATIENCE, connection.ping()).await.is_err() {
+            self.connection = Err("the connection was lost".into());
+            return self.reconnect().await;
         }
-        let was_committed = self.reconnect().await?;
-        Ok(std::mem::take(&mut self.is_in_doubt).then_some(was_committed))
+        self.answered_at = Instant::now();
+        Ok(false)
     }
 }

@@ -83,10 +83,11 @@ impl Sandbox {
             }
             _ => false,
         };
-        let has_gone = can_go && as_a_whole(turn.sleep(depth, reason)).await.unwrap_or(false);
-        if can_go {
-            turn.attend().await;
+        if !can_go {
+            return false;
         }
+        let has_gone = as_a_whole(turn.sleep(depth, reason)).await.unwrap_or(false);
+        turn.attend().await;
         has_gone
     }
 

@@ -248,7 +248,6 @@ impl Engine {
     }
 
     pub(crate) async fn store_status(self: &Arc<Self>) -> Option<StoreStatus> {
-        self.saver.store.as_ref()?;
         let unreachable =
             self.check_standing().await.err().filter(|error| error.kind == ErrorKind::Unavailable);
         let status = self.store_as_last_seen()?;

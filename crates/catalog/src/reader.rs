@@ -34,7 +34,10 @@ impl Reader {
     async fn connection(&self) -> sqlx::Result<PoolConnection<Any>> {
         loop {
             match self.unless_away(self.pool.acquire()).await {
-                Err(_) if outage::must_wait() => tokio::time::sleep(RETRY).await,
+                // A pool tries again by itself, and so turns a database that refuses connections into a timeout.
+                Err(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) if outage::must_wait() => {
+                    tokio::time::sleep(RETRY).await;
+                }
                 result => return result,
             }
         }

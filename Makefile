@@ -11,7 +11,7 @@ TOOLS := target/tools/installed
 POSTGRES := target/postgres/unpacked
 ISOLATED := $(SUDO) scripts/isolated.sh
 
-.PHONY: run build build-debug build-release wheel test test-rust test-inputs lint bench install-run install-test
+.PHONY: run build build-debug build-release image wheel test test-rust test-inputs lint bench install-run install-test
 
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
@@ -22,6 +22,15 @@ build: build-release
 build-debug build-release: build-%: target/criu | install-run
 	cargo build $(if $(filter release,$*),--release) --locked --workspace
 	install --compare target/criu target/$*/criu
+
+image: target/release/image.tar
+
+target/%/image.tar: build-% target/system.tar
+	@scripts/install.sh image
+	$(SUDO) deploy/image.sh target/system.tar $(@D) $@
+
+target/system.tar: deploy/system.sh target/criu | install-run
+	$(SUDO) env DEBIAN_MIRROR="$$(scripts/debian-mirror.sh)" deploy/system.sh $@
 
 # Downloads run beside the compiler.
 test: $(WHEEL) target/criu $(POSTGRES)

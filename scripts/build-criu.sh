@@ -32,3 +32,5 @@ dpkg --compare-versions "${source##*-}" ge "$oldest" || fail "the archive has ${
 echo "==> CRIU: 2/2 compiling ${source##*-}, which takes a minute or two" >&2
 MAKEFLAGS='' make --directory "$source" --jobs "$(nproc)" criu WERROR=0 >"$work/log" 2>&1 || fail "$(tail "$work/log")"
 install -D --strip "$source/criu/criu" "$output"
+install --mode 644 "$source/COPYING" "$output.COPYING"
+echo "CRIU ${source##*-}, unchanged, from the source of Debian's package criu" >"$output.source"

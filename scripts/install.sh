@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for a make target. Usage: install.sh run|criu|test|lab|bench
+# Installs whatever is missing for a make target. Usage: install.sh run|criu|image|test|lab|bench
 set -euo pipefail
 
 case $1 in
@@ -11,7 +11,8 @@ criu) packages=(
     protobuf-c-compiler protobuf-compiler uuid-dev
 ) ;;
 test) packages=(e2fsprogs git iproute2 iptables openssl procps python3-venv xz-utils) ;;
-lab) packages=(kmod qemu-system-x86) ;;
+image) packages=(umoci) ;;
+lab) packages=(conntrack kmod qemu-system-x86) ;;
 bench) packages=(iptables) ;;
 esac
 

@@ -10,6 +10,9 @@ run=()
 [ "$(id -u)" != 0 ] || run=(setpriv --reuid=65534 --regid=65534 --clear-groups --securebits=+no_setuid_fixup
     --inh-caps=+dac_override --ambient-caps=+dac_override)
 
-[ -d "$directory/data" ] ||
+if [ ! -d "$directory/data" ]; then
     "${run[@]}" "$bin/initdb" --no-sync --no-locale --encoding=UTF8 --auth=trust --username=test "$directory/data" >/dev/null
+    # The lab's pods.
+    echo 'host all all 10.0.0.0/8 trust' >>"$directory/data/pg_hba.conf"
+fi
 exec "${run[@]}" "$bin/postgres" -D "$directory/data" -k "$directory" -h '' -F --jit=off "${@:2}"

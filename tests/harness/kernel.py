@@ -64,9 +64,7 @@ def end_processes(owner: str) -> None:
     until(ended)
 
 
-def wipe(directory: Path, owner: str) -> None:
-    """Takes from the kernel all that a dead server has left there."""
-
+def remove_cgroups(owner: str) -> None:
     def emptied() -> bool:
         end_processes(owner)
         for path in cgroups(owner):
@@ -75,6 +73,11 @@ def wipe(directory: Path, owner: str) -> None:
         return not cgroups(owner)
 
     until(emptied)
+
+
+def wipe(directory: Path, owner: str) -> None:
+    """Takes from the kernel all that a dead server has left there."""
+    remove_cgroups(owner)
     sh(f"""
         umount --quiet {directory}/run/router {directory}/run/criu {directory}/pool || true
         ip link delete hib{owner} 2>/dev/null || true

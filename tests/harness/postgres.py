@@ -18,13 +18,13 @@ from .world import World
 
 
 class Postgres:
-    def __init__(self, directory: Path, *options: str) -> None:
-        self.directory, self.options = directory, options
+    def __init__(self, directory: Path, *options: str, address: str = "127.0.0.1") -> None:
+        self.directory, self.options, self.address = directory, options, address
         self.port = free_port()
         self.start()
 
     def start(self) -> None:
-        command = [f"{ROOT}/scripts/postgres.sh", str(self.directory), "-h127.0.0.1", f"-p{self.port}"]
+        command = [f"{ROOT}/scripts/postgres.sh", str(self.directory), f"-h{self.address}", f"-p{self.port}"]
         with (self.directory / "log").open("ab") as log:
             self.process = subprocess.Popen([*command, *self.options], stderr=log)
         until(self._is_up)
@@ -41,7 +41,7 @@ class Postgres:
         self.process.wait()
 
     def url(self, database: str) -> str:
-        return f"postgres://test:hunter2@127.0.0.1:{self.port}/{database}"
+        return f"postgres://test:hunter2@{self.address}:{self.port}/{database}"
 
     def create(self, like: str = "template0") -> str:
         """Returns the new database's URL. `like` may be another's."""

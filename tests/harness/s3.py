@@ -39,9 +39,9 @@ class Request:
         return self.method in ("PUT", "POST", "DELETE") and part in self.key
 
 
-def credentials(port: int) -> dict[str, str]:
+def credentials(port: int, address: str = "127.0.0.1") -> dict[str, str]:
     return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{address}:{port}",
         "AWS_ACCESS_KEY_ID": USER,
         "AWS_SECRET_ACCESS_KEY": PASSWORD,
         "AWS_REGION": REGION,
@@ -105,11 +105,11 @@ class Mock:
 
 
 class Minio:
-    def __init__(self, directory: Path) -> None:
-        self.port = free_port()
+    def __init__(self, directory: Path, address: str = "127.0.0.1") -> None:
+        self.address, self.port = address, free_port()
         env = {"MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "MINIO_UPDATE": "off"}
         env |= {"MINIO_BROWSER": "off", "HOME": str(directory), "PATH": os.environ["PATH"]}
-        command = [str(TOOLS / "minio"), "server", "--quiet", f"--address=127.0.0.1:{self.port}"]
+        command = [str(TOOLS / "minio"), "server", "--quiet", f"--address={self.address}:{self.port}"]
         self.process = subprocess.Popen([*command, directory / "data"], env=env, stdout=subprocess.DEVNULL)
         until(self._is_up)
 
@@ -119,7 +119,7 @@ class Minio:
         return False
 
     def answer(self, request: Request) -> Answer:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection = http.client.HTTPConnection(self.address, self.port)
         try:
             connection.request(request.method, request.target, request.body, request.headers)
             response = connection.getresponse()

@@ -47,6 +47,7 @@ class Result:
 class Server:
     #: Where it is set, this makes a database for each new data directory.
     new_catalog: ClassVar[Callable[[], str] | None] = None
+    command: ClassVar[tuple[str, ...]] = ("serve",)
 
     def __init__(self, directory: Path, *flags: str) -> None:
         self.directory = directory
@@ -68,7 +69,7 @@ class Server:
 
     def launch(self, *flags: str, crash_at: str = "") -> None:
         """Returns as soon as the server answers, or has crashed as it was asked to."""
-        command = [str(BINARY), "serve", f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
+        command = [str(BINARY), *self.command, f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
         env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at} | self.variables
         if Server.new_catalog and not (self.directory / "lock").exists():
             self.directory.mkdir(exist_ok=True)

@@ -30,6 +30,11 @@ class Authority:
         self._make(name, f"-CA authority.pem -CAkey authority.key {extensions}")
         return self.directory / f"{name}.pem", self.directory / f"{name}.key"
 
+    def issue_client(self, name: str, group: str) -> tuple[Path, Path]:
+        options = f"-subj /O={group}/CN={name} -addext basicConstraints=CA:FALSE"
+        self._make(name, f"-CA authority.pem -CAkey authority.key {options}")
+        return self.directory / f"{name}.pem", self.directory / f"{name}.key"
+
 
 class Threaded(socketserver.ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True

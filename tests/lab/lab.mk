@@ -1,6 +1,6 @@
 # The tests that need more than `make test` installs, and the long ones. For one part alone, TESTS replaces its selection.
 
-.PHONY: test-lab test-long test-minio test-vm install-lab
+.PHONY: test-lab test-long test-minio test-vm test-nodes test-kubernetes install-lab
 
 # The VM keeps only one CPU busy, so the other parts run beside it.
 test-lab: build-$(BUILD) test-inputs $(WHEEL) $(TOOLS) $(POSTGRES) target/lab/kernel/initramfs
@@ -15,6 +15,28 @@ test-minio: build-$(BUILD) $(BASE) $(WHEEL) target/busybox $(TOOLS) $(POSTGRES)
 # On a stock kernel with cgroup v2, in an emulated VM.
 test-vm: build-$(BUILD) $(BASE) $(VENV)/installed target/lab/kernel/initramfs
 	$(ISOLATED) tests/lab/run.sh $(TESTS)
+
+KUBERNETES := target/kubernetes/installed
+CLUSTER := $(KUBERNETES) target/containerd/unpacked target/busybox $(BASE) $(WHEEL) $(TOOLS) $(POSTGRES)
+
+# Nodes as plain processes, with a real API server for their Leases.
+test-nodes: build-$(BUILD) $(CLUSTER)
+	$(ISOLATED) $(VENV)/bin/pytest --minio $(or $(TESTS),tests/lab/test_nodes.py tests/lab/test_node_failures.py)
+
+# The chart and the image, on two machines of a real Kubernetes.
+test-kubernetes: target/$(BUILD)/image.tar $(CLUSTER)
+	$(ISOLATED) $(VENV)/bin/pytest $(or $(TESTS),tests/lab/test_kubernetes.py)
+
+$(KUBERNETES): | $(TOOLS)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		$(addsuffix =1.34,kubernetes-client kubernetes-node kubernetes-server) etcd kubernetes-helm
+	@touch $@
+
+# Unpacked, since installing them would start a service.
+target/containerd/unpacked: | install-lab
+	mkdir -p $(@D)
+	cd $(@D) && apt-get download containerd containernetworking-plugins runc && for package in *.deb; do dpkg -x $$package .; done
+	@touch $@
 
 install-lab: install-test
 	@scripts/install.sh lab

@@ -44,9 +44,19 @@ impl Drop for Granted {
 
 impl Pass {
     pub(crate) fn grant(extensions: &Extensions, lapse: Lapse) {
-        let Some(Self { granted, under_way }) = extensions.get() else { return };
-        under_way.send_modify(|count| *count.get_or_insert(0) += 1);
-        drop(granted.set(Granted(lapse, under_way.clone())));
+        extensions.get().into_iter().zip([lapse]).for_each(|(pass, lapse)| Self::fill(pass, lapse));
+    }
+
+    fn fill(&self, lapse: Lapse) {
+        self.under_way.send_modify(|count| *count.get_or_insert(0) += 1);
+        drop(self.granted.set(Granted(lapse, self.under_way.clone())));
+    }
+
+    /// For a request that another node decides on, or has sent.
+    pub(crate) fn another_granted(&self, lapse: Lapse) -> Self {
+        let pass = self.another();
+        pass.fill(lapse);
+        pass
     }
 
     /// For a further request of the same connection.

@@ -4,7 +4,7 @@ use axum::extract::Request;
 use axum::http::header::{ACCEPT, CACHE_CONTROL, COOKIE, HOST, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
-use hibernal_engine::{Right, Sandbox, Token};
+use hibernal_engine::{ErrorKind, Right, Sandbox, Token};
 
 use crate::access::{API_KEY_HEADERS, Pass, key_holder};
 use crate::extract::header;
@@ -65,9 +65,10 @@ pub(crate) async fn forward_by_path(
 ) -> Result<Response> {
     let (sandbox, refusal) = match key_holder(request.headers(), app) {
         Ok(caller) => (app.engine.sandbox(&caller, &sandbox).await?, private_port()),
-        Err(refusal) => {
-            (app.engine.sandbox_of_any_team(&sandbox).await.map_err(|_| refusal.clone())?, refusal)
-        }
+        Err(refusal) => match app.engine.sandbox_of_any_team(&sandbox).await {
+            Err(error) if error.kind == ErrorKind::NoSandbox => return Err(refusal),
+            found => (found?, refusal),
+        },
     };
     forward(app, sandbox, port, request, || refusal).await
 }

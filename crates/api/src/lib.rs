@@ -3,6 +3,7 @@
 
 mod access;
 mod body;
+mod cluster;
 mod download;
 mod e2b;
 mod extract;
@@ -22,7 +23,7 @@ use std::sync::Arc;
 use hibernal_engine::Engine;
 
 pub use self::native::wire;
-pub use self::server::{Listener, serve};
+pub use self::server::{Audience, Listener, serve};
 pub use self::tls::Certificate;
 
 #[derive(Debug, Clone)]

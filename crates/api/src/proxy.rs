@@ -43,16 +43,24 @@ pub(crate) async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) 
     let handshake = http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(tunnel)).await;
     let (mut sender, connection) = handshake.map_err(no_answer)?;
     tokio::spawn(connection.with_upgrades());
-    let mut response = sender.send_request(request).await.map_err(no_answer)?;
+    let response = sender.send_request(request).await.map_err(no_answer)?;
+    Ok(pass_back(response, from_client, sandbox.lapse()).map(Body::new))
+}
 
+/// A connection that switches protocols lasts until `lapse`.
+pub(crate) fn pass_back<B>(
+    mut response: Response<B>,
+    from_client: Option<OnUpgrade>,
+    lapse: Lapse,
+) -> Response<B> {
     let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if let Some(from_client) = from_client.filter(|_| switching) {
-        tokio::spawn(splice(from_client, hyper::upgrade::on(&mut response), sandbox.lapse()));
+        tokio::spawn(splice(from_client, hyper::upgrade::on(&mut response), lapse));
     }
     end_hop(response.headers_mut(), switching);
     // Python's http.server answers in HTTP/1.0, in which a cut body looks like a whole one.
     *response.version_mut() = Version::HTTP_11;
-    Ok(response.map(Body::new))
+    response
 }
 
 async fn splice(client: OnUpgrade, server: OnUpgrade, lapse: Lapse) {
@@ -65,15 +73,19 @@ async fn splice(client: OnUpgrade, server: OnUpgrade, lapse: Lapse) {
     }
 }
 
-fn readdress(request: &mut Request, host: Option<String>) {
+pub(crate) fn begin_hop(request: &mut Request) {
     *request.uri_mut() =
         request.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")).into();
     if request.version() == Version::HTTP_2 {
         *request.version_mut() = Version::HTTP_11;
     }
+    end_hop(request.headers_mut(), true);
+}
+
+fn readdress(request: &mut Request, host: Option<String>) {
+    begin_hop(request);
     let peer = request.extensions().get::<Peer>().map(|peer| peer.address.ip().to_string());
     let headers = request.headers_mut();
-    end_hop(headers, true);
     if let Some(Ok(peer)) = peer.map(HeaderValue::try_from) {
         headers.append("x-forwarded-for", peer);
     }

@@ -6,6 +6,8 @@ use axum::response::{AppendHeaders, IntoResponse, Response};
 use hibernal_engine::{Error, ErrorKind};
 use serde::Serialize;
 
+use crate::cluster::Elsewhere;
+
 pub(crate) type Result<T> = std::result::Result<T, Refusal>;
 
 #[derive(Debug, Clone)]
@@ -30,6 +32,10 @@ impl Refusal {
         Self::invalid(format!("{what} is not supported by this server"))
     }
 
+    pub(crate) fn elsewhere(&self) -> Option<Elsewhere> {
+        if let Some(ErrorKind::Elsewhere(address)) = self.kind { Some(Elsewhere(address)) } else { None }
+    }
+
     pub(crate) fn unauthorized(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, message)
     }
@@ -51,7 +57,9 @@ impl From<Error> for Refusal {
             ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Forbidden => StatusCode::FORBIDDEN,
             ErrorKind::Exhausted | ErrorKind::RateLimited => StatusCode::TOO_MANY_REQUESTS,
-            ErrorKind::Unavailable | ErrorKind::Building => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::Unavailable | ErrorKind::Building | ErrorKind::NoRoom | ErrorKind::Elsewhere(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             ErrorKind::Internal => {
                 tracing::error!("a request failed: {message}");
                 StatusCode::INTERNAL_SERVER_ERROR
@@ -64,7 +72,8 @@ impl From<Error> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let retry = AppendHeaders((self.kind == Some(ErrorKind::RateLimited)).then_some((RETRY_AFTER, "1")));
-        (self.status, retry, axum::Extension(self)).into_response()
+        let elsewhere = self.elsewhere().map(axum::Extension);
+        (self.status, retry, elsewhere, axum::Extension(self)).into_response()
     }
 }
 

@@ -12,6 +12,7 @@ use tower::ServiceExt;
 
 use crate::access::Pass;
 use crate::body::{answer_until_lapse, until_lapse};
+use crate::cluster::Forwarder;
 use crate::extract::header;
 use crate::{App, e2b, mcp, native, opensandbox};
 
@@ -20,7 +21,7 @@ const POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-pop
 const ORIGIN_WIDE: [&str; 6] =
     ["alt-svc", "clear-site-data", "nel", "report-to", "service-worker-allowed", "strict-transport-security"];
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
     pub(crate) is_secure: bool,
@@ -45,6 +46,7 @@ pub(crate) struct Routes {
     envd: Router,
     opensandbox: Router,
     mcp: Router,
+    forwarder: Option<Forwarder>,
 }
 
 impl Routes {
@@ -55,15 +57,30 @@ impl Routes {
             envd: e2b::envd_router(&app),
             opensandbox: opensandbox::router(&app),
             mcp: mcp::router(&app),
+            forwarder: app.engine.peering().map(|peering| Forwarder::new(&app.engine, peering)),
             app,
         }
     }
 
-    pub(crate) async fn answer(&self, mut request: Request, peer: Peer, pass: Pass) -> Response {
+    pub(crate) async fn answer(
+        &self,
+        mut request: Request,
+        peer: Peer,
+        is_node: bool,
+        pass: Pass,
+    ) -> Response {
         // HTTP/2 has the host in the URI, and so may HTTP/1, where that one counts.
         if let Some(Ok(host)) = request.uri().authority().map(|host| host.as_str().parse()) {
             request.headers_mut().insert(HOST, host);
         }
+        match &self.forwarder {
+            Some(forwarder) if is_node => forwarder.answer_node(self, request, pass).await,
+            Some(forwarder) => forwarder.answer_client(self, request, peer, pass).await,
+            None => self.answer_here(request, peer, pass).await,
+        }
+    }
+
+    pub(crate) async fn answer_here(&self, mut request: Request, peer: Peer, pass: Pass) -> Response {
         if peer.is_secure {
             request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_engine::Engine;
+use hibernal_engine::tls::Mutual;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -39,7 +40,21 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Listener {
     pub socket: TcpListener,
-    pub certificate: Option<Arc<Certificate>>,
+    pub audience: Audience,
+}
+
+#[derive(Debug, Clone)]
+pub enum Audience {
+    Plain,
+    Secure(Arc<Certificate>),
+    /// The other nodes of a cluster.
+    Nodes(Mutual),
+}
+
+pub(crate) fn tune(socket: &TcpStream) {
+    // These fail only on a socket that is dead already.
+    drop(socket.set_nodelay(true));
+    let _ = sockopt::set_socket_keepalive(socket, true).and(sockopt::set_tcp_keepidle(socket, PROBE_AFTER));
 }
 
 /// Serves until `stop` completes.
@@ -52,18 +67,19 @@ pub async fn serve(
     let patience = config.header_timeout;
     let routes = Arc::new(Routes::new(App { engine, config: Arc::new(config) }));
     let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
-    let accept = async |Listener { socket, certificate }| {
+    let accept = async |Listener { socket, audience }| {
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = places.clone().acquire_owned().await {
             match socket.accept().await {
                 Ok((socket, address)) => {
                     let connection = Connection {
-                        peer: Peer { address, is_secure: certificate.is_some() },
+                        peer: Peer { address, is_secure: matches!(audience, Audience::Secure(_)) },
+                        is_node: matches!(audience, Audience::Nodes(_)),
                         routes: routes.clone(),
                         stopping: stopping.clone(),
                         trial_ends: Instant::now() + patience,
                     };
-                    let served = connection.open(socket, certificate.clone());
+                    let served = connection.open(socket, audience.clone());
                     connections.spawn(async { (served.await, place) });
                 }
                 Err(error) => {
@@ -84,6 +100,7 @@ pub async fn serve(
 
 struct Connection {
     peer: Peer,
+    is_node: bool,
     routes: Arc<Routes>,
     stopping: CancellationToken,
     /// It is closed then, unless one of its requests has been let in. So strangers cannot hold the places.
@@ -91,14 +108,15 @@ struct Connection {
 }
 
 impl Connection {
-    async fn open(self, socket: TcpStream, certificate: Option<Arc<Certificate>>) {
-        // These fail only on a socket that is dead already.
-        drop(socket.set_nodelay(true));
-        let _ =
-            sockopt::set_socket_keepalive(&socket, true).and(sockopt::set_tcp_keepidle(&socket, PROBE_AFTER));
-        let Some(certificate) = certificate else { return self.converse(socket, false).await };
+    async fn open(self, socket: TcpStream, audience: Audience) {
+        tune(&socket);
+        let config = match audience {
+            Audience::Plain => return self.converse(socket, false).await,
+            Audience::Secure(certificate) => tokio::task::spawn_blocking(move || certificate.current()).await,
+            Audience::Nodes(tls) => Ok(tls.server),
+        };
         let handshake = async {
-            let config = tokio::task::spawn_blocking(move || certificate.current()).await?;
+            let config = config?;
             tokio::time::timeout_at(self.trial_ends, TlsAcceptor::from(config).accept(socket)).await?
         };
         if let Some(Ok(stream)) = self.stopping.run_until_cancelled(handshake).await {
@@ -108,10 +126,12 @@ impl Connection {
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, is_http2: bool) {
-        let (first, Self { peer, routes, stopping, trial_ends }) = (Pass::default(), self);
+        let (first, Self { peer, is_node, routes, stopping, trial_ends }) = (Pass::default(), self);
         let service = service_fn(|request: hyper::Request<_>| {
             let (routes, pass) = (routes.clone(), first.another());
-            async move { Ok::<_, Infallible>(routes.answer(request.map(body::lingering), peer, pass).await) }
+            async move {
+                Ok::<_, Infallible>(routes.answer(request.map(body::lingering), peer, is_node, pass).await)
+            }
         });
         let disused = first.disused(trial_ends, IDLE);
         // hyper's two kinds of connection share no trait.

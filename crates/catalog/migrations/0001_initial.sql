@@ -1,8 +1,10 @@
 -- One schema for SQLite and PostgreSQL. Times are microseconds since 1970.
 -- A `record` column holds the whole record as JSON; the columns beside it repeat what queries need.
 
+-- Each change gives a team the highest revision of all, by which the nodes of a cluster find it.
 CREATE TABLE teams (
     id TEXT PRIMARY KEY,
+    revision BIGINT NOT NULL,
     record TEXT NOT NULL
 );
 
@@ -22,7 +24,31 @@ CREATE TABLE nodes (
 CREATE TABLE writers (
     node TEXT PRIMARY KEY,
     starts BIGINT NOT NULL,
-    commits BIGINT NOT NULL
+    commits BIGINT NOT NULL,
+    is_fenced BIGINT NOT NULL
+);
+
+-- The nodes of a cluster. `life` is new with each start.
+CREATE TABLE members (
+    node TEXT PRIMARY KEY,
+    life BIGINT NOT NULL,
+    state TEXT NOT NULL,
+    record TEXT NOT NULL
+);
+
+-- They end when their node starts again, or is lost.
+CREATE TABLE locks (
+    name TEXT PRIMARY KEY,
+    node TEXT NOT NULL
+);
+
+-- What one node leaves for another to do.
+CREATE TABLE notes (
+    node TEXT NOT NULL,
+    id TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    PRIMARY KEY (node, id)
 );
 
 -- A template that was replaced or removed has no tag, and stays while sandboxes or snapshots use it.
@@ -30,6 +56,13 @@ CREATE TABLE templates (
     id BIGINT PRIMARY KEY,
     team TEXT NOT NULL REFERENCES teams (id),
     record TEXT NOT NULL
+);
+
+-- The nodes that have a template in their pool, or are fetching it.
+CREATE TABLE template_copies (
+    template BIGINT NOT NULL REFERENCES templates (id) ON DELETE CASCADE,
+    node TEXT NOT NULL,
+    PRIMARY KEY (template, node)
 );
 
 CREATE TABLE tags (
@@ -72,6 +105,7 @@ CREATE INDEX cache_keys_by_subvolume ON cache_keys (subvolume);
 CREATE TABLE volumes (
     id TEXT PRIMARY KEY,
     team TEXT NOT NULL REFERENCES teams (id),
+    node TEXT NOT NULL,
     name TEXT NOT NULL,
     record TEXT NOT NULL,
     UNIQUE (team, name)
@@ -90,6 +124,9 @@ CREATE TABLE sandboxes (
     created_at BIGINT NOT NULL,
     changed_at BIGINT NOT NULL,
     due_at BIGINT,
+    -- These two are what it counts toward its team's quota just now.
+    cpus BIGINT NOT NULL,
+    memory BIGINT NOT NULL,
     footprint BIGINT NOT NULL,
     request_key TEXT,
     record TEXT NOT NULL
@@ -102,6 +139,8 @@ CREATE INDEX sandboxes_by_age ON sandboxes (team, created_at, id);
 CREATE INDEX sandboxes_by_state ON sandboxes (node, state, changed_at);
 CREATE INDEX sandboxes_by_template ON sandboxes (template);
 CREATE INDEX sandboxes_by_due ON sandboxes (node, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX sandboxes_in_memory ON sandboxes (team) WHERE memory > 0;
+CREATE INDEX sandboxes_to_resume ON sandboxes (node) WHERE cpus > 0 AND state <> 'running';
 CREATE INDEX sandboxes_by_parent ON sandboxes (parent) WHERE parent IS NOT NULL;
 
 CREATE TABLE sandbox_metadata (
@@ -171,6 +210,7 @@ CREATE TABLE snapshots (
 );
 CREATE INDEX snapshots_by_age ON snapshots (team, created_at, id);
 CREATE INDEX snapshots_by_request ON snapshots (team, request_key) WHERE request_key IS NOT NULL;
+CREATE INDEX snapshots_by_node ON snapshots (node);
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
 CREATE INDEX snapshots_by_template ON snapshots (template);
 CREATE INDEX snapshots_by_expiry ON snapshots (node, expires_at) WHERE expires_at IS NOT NULL;
@@ -182,9 +222,9 @@ CREATE TABLE disposable_subvolumes (
     PRIMARY KEY (node, id)
 );
 
--- What a node knows of its store: which one it is, and the node's claim to it.
-CREATE TABLE memberships (
-    node TEXT PRIMARY KEY,
+-- One row: which store the installation has, and its claim to that.
+CREATE TABLE membership (
+    id BIGINT PRIMARY KEY CHECK (id = 1),
     record TEXT NOT NULL
 );
 

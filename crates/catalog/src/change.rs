@@ -10,7 +10,7 @@ use crate::model::{
     Command, CommandId, Event, KeptOutput, Metadata, NodeId, Outcome, Sandbox, SandboxId, Snapshot,
     SnapshotId, State, SubvolumeId, Template, Volume, VolumeId,
 };
-use crate::{OperationChange, Result, TeamChange, TemplateChange};
+use crate::{ClusterChange, OperationChange, Result, TeamChange, TemplateChange};
 
 #[derive(Debug)]
 pub enum Change {
@@ -18,13 +18,13 @@ pub enum Change {
         node: NodeId,
         boot_id: String,
     },
+    Cluster(ClusterChange),
     /// Unless it is there already.
     AddTemplate(Box<Template>),
     Templates(TemplateChange),
     Teams(TeamChange),
     PutVolume(Volume),
     DeleteVolume(VolumeId),
-    DeleteTemplate(SubvolumeId),
     AddSandbox(Arc<Sandbox>),
     UpdateSandbox(Arc<Sandbox>),
     /// Goes with an update that changes a sandbox's metadata.
@@ -77,9 +77,11 @@ pub enum Change {
     MarkDisposable(NodeId, SubvolumeId),
     UnmarkDisposable(NodeId, SubvolumeId),
     /// This record and the next are JSON that only the engine reads.
-    PutMembership(NodeId, String),
+    PutMembership(String),
     PutStored(SubvolumeId, String),
     ForgetStored(SubvolumeId),
+    /// The node has deleted a disposable subvolume. Where it is in the store stays known only for a template in use.
+    Deleted(NodeId, SubvolumeId),
     MarkUnsaved(Mark),
     /// Leaves a later mark in place.
     ClearUnsaved(Mark),
@@ -109,17 +111,18 @@ impl Change {
                     .bind(json(template)?)
             }
             Self::Templates(change) => return change.apply(db).await,
+            Self::Cluster(change) => return change.apply(db).await,
             Self::Teams(change) => return change.apply(db).await,
             Self::PutVolume(volume) => query(
-                "INSERT INTO volumes (id, team, name, record) VALUES ($1, $2, $3, $4)
-                 ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
+                "INSERT INTO volumes (id, team, name, record, node) VALUES ($1, $2, $3, $4, $5)
+                 ON CONFLICT (id) DO UPDATE SET node = excluded.node, name = excluded.name, record = excluded.record",
             )
             .bind(volume.id.as_str())
             .bind(volume.team.as_str())
             .bind(&volume.name)
-            .bind(json(volume)?),
+            .bind(json(volume)?)
+.bind(volume.node.as_str()),
             Self::DeleteVolume(id) => query("DELETE FROM volumes WHERE id = $1").bind(id.as_str()),
-            Self::DeleteTemplate(id) => query("DELETE FROM templates WHERE id = $1").bind(id.column()),
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::IndexMetadata(id, metadata) => {
                 query("DELETE FROM sandbox_metadata WHERE sandbox = $1").bind(id.as_str()).execute(&mut *db).await?;
@@ -127,7 +130,8 @@ impl Change {
             }
             Self::UpdateSandbox(sandbox) => bind_sandbox(
                 "UPDATE sandboxes SET node = $2, generation = $3, name = $4, state = $5, template = $6,
-                 due_at = $7, record = $8, template_name = $9, changed_at = $10, footprint = $11 WHERE id = $1",
+                 due_at = $7, record = $8, template_name = $9, changed_at = $10, footprint = $11, cpus = $12,
+                 memory = $13 WHERE id = $1",
                 sandbox,
             )?,
             Self::ForgetSandbox(id) => query("DELETE FROM sandboxes WHERE id = $1").bind(id.as_str()),
@@ -216,11 +220,9 @@ impl Change {
                     .bind(node.as_str())
                     .bind(id.column())
             }
-            Self::PutMembership(node, record) => query(
-                "INSERT INTO memberships (node, record) VALUES ($1, $2)
-                 ON CONFLICT (node) DO UPDATE SET record = excluded.record",
+            Self::PutMembership(record) => query(
+                "INSERT INTO membership (id, record) VALUES (1, $1) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
             )
-            .bind(node.as_str())
             .bind(record),
             Self::PutStored(id, record) => query(
                 "INSERT INTO stored_subvolumes (id, record) VALUES ($1, $2)
@@ -229,6 +231,11 @@ impl Change {
             .bind(id.column())
             .bind(record),
             Self::ForgetStored(id) => query("DELETE FROM stored_subvolumes WHERE id = $1").bind(id.column()),
+            Self::Deleted(node, id) => {
+                let forget = "DELETE FROM stored_subvolumes WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM templates WHERE id = $1)";
+                query(forget).bind(id.column()).execute(&mut *db).await?;
+                return Box::pin(Self::UnmarkDisposable(node.clone(), *id).apply(db)).await;
+            }
             Self::MarkUnsaved(mark) => bind_mark(
                 "INSERT INTO unsaved (node, subject, marked_at) VALUES ($1, $2, $3)
                  ON CONFLICT (node, subject) DO UPDATE SET marked_at = excluded.marked_at",
@@ -248,8 +255,9 @@ fn bind_mark<'q>(sql: &'static str, mark: &'q Mark) -> Query<'q> {
     query(sql).bind(mark.node.as_str()).bind(&mark.subject).bind(mark.at.as_microsecond())
 }
 
-/// Binds the columns that can change, as `$1` to `$11`.
+/// Binds the columns that can change, as `$1` to `$13`.
 fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>> {
+    let holds_memory = sandbox.counts_as_running() || sandbox.state == State::Frozen;
     let holds_template = !matches!(sandbox.state, State::Purged { .. });
     Ok(query(sql)
         .bind(sandbox.id.as_str())
@@ -262,7 +270,9 @@ fn bind_sandbox<'q>(sql: &'static str, sandbox: &'q Sandbox) -> Result<Query<'q>
         .bind(json(sandbox)?)
         .bind(&sandbox.template_name)
         .bind(sandbox.changed_at.as_microsecond())
-        .bind(sandbox.footprint().0 as i64))
+        .bind(sandbox.footprint().0 as i64)
+        .bind(if sandbox.counts_as_running() { sandbox.resources.cpus.into() } else { 0_i64 })
+        .bind(if holds_memory { sandbox.resources.memory.0 as i64 } else { 0 }))
 }
 
 async fn add_metadata(db: &mut AnyConnection, id: &SandboxId, metadata: &Metadata) -> Result<()> {
@@ -276,8 +286,8 @@ async fn add_metadata(db: &mut AnyConnection, id: &SandboxId, metadata: &Metadat
 async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
     let insert = "INSERT INTO sandboxes
         (id, node, generation, name, state, template, due_at, record, template_name, changed_at,
-         footprint, team, created_at, parent, request_key)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)";
+         footprint, cpus, memory, team, created_at, parent, request_key)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)";
     bind_sandbox(insert, sandbox)?
         .bind(sandbox.team.as_str())
         .bind(sandbox.created_at.as_microsecond())

@@ -7,6 +7,9 @@ use anyhow::anyhow;
 pub enum Error {
     #[error("the name is taken")]
     NameTaken,
+    /// Another node has been quicker.
+    #[error("another node has changed it meanwhile")]
+    Contended,
     #[error("a name holds a NUL")]
     Nul,
     #[error("the disk that holds the catalog is full")]
@@ -36,6 +39,8 @@ impl From<sqlx::Error> for Error {
         match &*refusal.code().unwrap_or_default() {
             _ if refusal.is_unique_violation() => Self::NameTaken,
             _ if holds_nul(&error) => Self::Nul,
+            // A deadlock.
+            "40P01" => Self::Contended,
             // SQLITE_FULL, SQLITE_IOERR_SHMSIZE, and PostgreSQL's disk_full.
             "13" | "4874" | "53100" => Self::DiskFull,
             // It is a standby, has ended the session, has no connection to spare, or is stopping or starting.

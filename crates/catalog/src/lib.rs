@@ -2,6 +2,7 @@
 //! format's versions.
 
 mod change;
+mod cluster;
 mod error;
 mod migrations;
 pub mod model;
@@ -24,6 +25,7 @@ use anyhow::{Context, bail};
 use jiff::Timestamp;
 
 pub use self::change::{Change, Mark};
+pub use self::cluster::{ClusterChange, Holdings};
 pub use self::error::{Error, Result};
 pub use self::operations::OperationChange;
 pub use self::outage::as_a_whole;

@@ -9,8 +9,8 @@ use crate::query::parse;
 use crate::{Catalog, Mark, Result};
 
 impl Catalog {
-    pub async fn membership<T: DeserializeOwned>(&self, node: &NodeId) -> Result<Option<T>> {
-        let query = query_scalar("SELECT record FROM memberships WHERE node = $1").bind(node.as_str());
+    pub async fn membership<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let query = query_scalar("SELECT record FROM membership");
         Ok(parse(query.fetch_optional(&self.reader).await?)?.pop())
     }
 
@@ -27,6 +27,15 @@ impl Catalog {
             at: Timestamp::from_microsecond(at).unwrap_or_default(),
         };
         Ok(query.fetch_all(&self.reader).await?.into_iter().map(mark).collect())
+    }
+
+    pub async fn is_unsaved(&self, node: &NodeId, subject: &str) -> Result<bool> {
+        let query = sqlx::query("SELECT subject FROM unsaved WHERE node = $1 AND subject = $2");
+        Ok(query.bind(node.as_str()).bind(subject).fetch_optional(&self.reader).await?.is_some())
+    }
+
+    pub async fn unsaved_anywhere(&self) -> Result<Vec<String>> {
+        Ok(query_scalar("SELECT subject FROM unsaved").fetch_all(&self.reader).await?)
     }
 
     /// Those that have been hibernated or stopped since before that time, the longest first.

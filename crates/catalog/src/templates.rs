@@ -6,10 +6,14 @@ use sqlx::{AnyConnection, query, query_as, query_scalar};
 
 use crate::model::{Build, LogLine, NodeId, SubvolumeId, Tag, TeamId, Template};
 use crate::query::parse;
-use crate::{Catalog, Result};
+use crate::{Catalog, Change, Result};
 
 #[derive(Debug)]
 pub enum TemplateChange {
+    AddCopy(NodeId, SubvolumeId),
+    /// For a template that is unused. It is deleted too unless another node has a copy, and so may be about to use it.
+    /// The copies of nodes that are lost then become disposable.
+    DropCopy(NodeId, SubvolumeId),
     /// Takes the name and tag from any template that has them.
     Tag(Tag),
     Untag(Tag),
@@ -42,6 +46,12 @@ impl TemplateChange {
     pub(crate) async fn apply(&self, db: &mut AnyConnection) -> Result<()> {
         let now = Timestamp::now().as_microsecond();
         let statement = match self {
+            Self::AddCopy(node, id) => {
+                query("INSERT INTO template_copies (template, node) VALUES ($1, $2) ON CONFLICT DO NOTHING")
+                    .bind(id.column())
+                    .bind(node.as_str())
+            }
+            Self::DropCopy(node, id) => return drop_copy(db, node, *id).await,
             Self::Tag(tag) => query(
                 "INSERT INTO tags (team, name, tag, template, record) VALUES ($1, $2, $3, $4, $5)
                  ON CONFLICT (team, name, tag) DO UPDATE SET template = excluded.template, record = excluded.record",
@@ -96,7 +106,35 @@ impl TemplateChange {
     }
 }
 
+/// The nodes that have the template of the query around it, and are not lost.
+macro_rules! live_copies {
+    () => {
+        "SELECT node FROM template_copies WHERE template = templates.id
+         AND node NOT IN (SELECT node FROM members WHERE state IN ('lost', 'gone'))"
+    };
+}
+
+async fn drop_copy(db: &mut AnyConnection, node: &NodeId, id: SubvolumeId) -> Result<()> {
+    let own = query("DELETE FROM template_copies WHERE template = $1 AND node = $2");
+    own.bind(id.column()).bind(node.as_str()).execute(&mut *db).await?;
+    let others = query_scalar("SELECT node FROM template_copies WHERE template = $1");
+    let others: Vec<String> = others.bind(id.column()).fetch_all(&mut *db).await?;
+    let delete = query(concat!("DELETE FROM templates WHERE id = $1 AND NOT EXISTS (", live_copies!(), ")"));
+    if delete.bind(id.column()).execute(&mut *db).await?.rows_affected() > 0 {
+        for node in others {
+            Box::pin(Change::MarkDisposable(NodeId(node), id).apply(db)).await?;
+        }
+    }
+    Ok(())
+}
+
 impl Catalog {
+    pub async fn holders(&self, template: SubvolumeId) -> Result<Vec<NodeId>> {
+        let query =
+            query_scalar("SELECT node FROM template_copies WHERE template = $1").bind(template.column());
+        Ok(query.fetch_all(&self.reader).await?.into_iter().map(NodeId).collect())
+    }
+
     pub async fn template(&self, team: &TeamId, name: &str, tag: &str) -> Result<Option<Template>> {
         let query = query_scalar(
             "SELECT record FROM templates WHERE id = (SELECT template FROM tags WHERE team = $1 AND name = $2 AND tag = $3)",
@@ -123,13 +161,18 @@ impl Catalog {
         parse(query.bind(team.as_str()).bind(name).fetch_all(&self.reader).await?)
     }
 
-    /// Templates that have no tag, no sandbox and no snapshot.
-    pub async fn unused_templates(&self) -> Result<Vec<Template>> {
-        let query = query_scalar(
+    /// Templates that have no tag, no sandbox and no snapshot, and that this node has or else none.
+    pub async fn unused_templates(&self, node: &NodeId) -> Result<Vec<Template>> {
+        let query = query_scalar(concat!(
             "SELECT record FROM templates WHERE NOT EXISTS (SELECT 1 FROM tags WHERE template = templates.id)
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE template = templates.id)
-             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template = templates.id)",
-        );
+             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE template = templates.id) AND ($1 IN (",
+            live_copies!(),
+            ") OR NOT EXISTS (",
+            live_copies!(),
+            "))"
+        ))
+        .bind(node.as_str());
         parse(query.fetch_all(&self.reader).await?)
     }
 

@@ -99,6 +99,7 @@ impl Backing {
             file.create()?;
         }
         if !mounted {
+            show_free_loop_device().context("cannot find a loop device")?;
             // mount(8) reuses a loop device that sandboxes still hold, and frees it with the last unmount.
             // Discarding would give the file's blocks back to the host, where a later write could not get them.
             mount(&file.path, root, &format!("loop,nodiscard,{OPTIONS}"))?;
@@ -200,6 +201,21 @@ impl LoopFile {
         tracing::info!("the pool has grown to {}", ByteSize(space(root)?.total));
         Ok(())
     }
+}
+
+/// A container's `/dev` has only the devices that there were when it started.
+fn show_free_loop_device() -> Result<()> {
+    // Newer versions add a remark to the name of one that is missing.
+    let answer = run(Command::new("losetup").arg("--find"))?;
+    let path = Path::new(answer.split_whitespace().next().unwrap_or_default());
+    if !path.try_exists()? {
+        let numbers =
+            fs::read_to_string(Path::new("/sys/block").join(path.strip_prefix("/dev")?).join("dev"))?;
+        let (major, minor) = numbers.trim().split_once(':').context("its numbers are malformed")?;
+        let device = rustix::fs::makedev(major.parse()?, minor.parse()?);
+        rustix::fs::mknodat(rustix::fs::CWD, path, rustix::fs::FileType::BlockDevice, 0o600.into(), device)?;
+    }
+    Ok(())
 }
 
 fn mount(source: &Path, target: &Path, options: &str) -> Result<()> {

@@ -207,8 +207,8 @@ impl Engine {
     /// Ends the rclone and deletes the cache, unless either is needed. False if they stay. With `revives`, an rclone
     /// that has ended too early is started again.
     async fn sweep(self: &Arc<Self>, id: u64, owner: &str, revives: bool) -> Result<bool> {
-        let sandbox = match self.sandbox_of_any_team(owner).await {
-            Err(error) if error.kind == ErrorKind::NoSandbox => None,
+        let sandbox = match self.load_named(owner).await {
+            Err(error) if matches!(error.kind, ErrorKind::NoSandbox | ErrorKind::Elsewhere(_)) => None,
             found => Some(found?),
         };
         let cache = self.pool.top(Kind::Cache, id);

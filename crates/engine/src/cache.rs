@@ -91,6 +91,7 @@ impl Engine {
 
     /// Empties the team's cache. Its templates have copies of their own.
     pub async fn prune(&self, caller: &Caller) -> Result<()> {
+        self.require_builder(&caller.team)?;
         for _ in 0..PRUNE_TRIES {
             if self.evict_unused_since(Some(&caller.team), Timestamp::MAX).await?.is_some() {
                 return Ok(());

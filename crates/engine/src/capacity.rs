@@ -17,6 +17,7 @@ pub(crate) async fn available_memory() -> Option<Size> {
 impl Engine {
     /// Until the guard is dropped no other sandbox is admitted, so the caller can make its own count first.
     pub(crate) async fn find_place(self: &Arc<Self>) -> Result<Option<MutexGuard<'_, ()>>> {
+        self.require_ready()?;
         let Some(most) = self.settings.max_running else { return Ok(None) };
         let alone = self.placing.lock().await;
         while self.registry.cells().iter().filter(|cell| cell.takes_a_place()).count() >= most {
@@ -44,9 +45,6 @@ impl Engine {
             }
         }
         self.telemetry.note_refusal();
-        Err(Error::new(
-            ErrorKind::Unavailable,
-            format!("{}, and no sandbox is idle; try again later", problem()),
-        ))
+        Err(Error::new(ErrorKind::NoRoom, format!("{}, and no sandbox is idle; try again later", problem())))
     }
 }

@@ -137,6 +137,8 @@ pub(crate) struct Order {
     /// With the count of its resets so far.
     pub(crate) parent: Option<(Sandbox, u32)>,
     pub(crate) reservation: Option<Arc<Reservation>>,
+    /// They keep its volumes on this node.
+    pub(crate) _volumes: Vec<Arc<()>>,
 }
 
 impl Order {
@@ -157,7 +159,9 @@ impl Engine {
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
         let (began, mut new) = (Instant::now(), self.admit(caller, new)?);
-        let (engine, caller) = (self.clone(), caller.clone());
+        self.place(caller, &new).await?;
+        let (engine, caller, wanted, is_free) =
+            (self.clone(), caller.clone(), new.resources, new.mounts.is_empty());
         self.finish(async move {
             let claim = engine.claim_key(&caller.team, keyed, "create").await?;
             if let Some(made) = engine.made_before(&caller, &claim).await?.pop() {
@@ -185,6 +189,7 @@ impl Engine {
             Ok(sandbox)
         })
         .await
+        .map_err(|error| if is_free { self.pass_on(error, wanted) } else { error })
     }
 
     /// Makes those of the volumes that do not exist, and keeps them only if it makes the sandbox too.
@@ -195,6 +200,7 @@ impl Engine {
         volumes: Vec<NewVolume>,
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
+        self.place(caller, &new).await?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
             let mut made = Vec::new();
@@ -206,7 +212,7 @@ impl Engine {
                         volume => made.push(volume?),
                     }
                 }
-                engine.create(&caller, new, keyed).await
+                crate::after_hops(crate::cluster::SETTLED, engine.create(&caller, new, keyed)).await
             };
             let result = create.await;
             for volume in made.iter().filter(|_| result.is_err()) {
@@ -278,7 +284,7 @@ impl Engine {
         caller: &Caller,
         reference: &str,
     ) -> Result<(Sandbox, u32)> {
-        let found = self.sandbox(caller, reference).await?.present()?;
+        let found = self.sandbox_on_any_node(caller, reference).await?.present()?;
         let resets = found.require_not_quarantined().map(|()| found.record().resets)?;
         Ok((found, resets))
     }
@@ -322,6 +328,13 @@ impl Engine {
         if seed.docker {
             docker::check_mounts(&seed.mounts)?;
         }
+        let mut _volumes = Vec::new();
+        for mount in seed.mounts.iter().filter(|_| self.cluster.is_some()) {
+            if let model::MountSource::Volume { id, .. } = &mount.source {
+                _volumes.push(self.volume_users.add(id));
+                self.fetch_volume(id).await?;
+            }
+        }
         let held = self.take_placeholders(&caller.team, &mut new.env);
         // What is asked for now wins over what is inherited under the same name.
         seed.egress.secrets.retain(|variable, _| !new.env.contains_key(variable));
@@ -332,7 +345,17 @@ impl Engine {
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
-        Ok(Order { caller, seed, new, rules, request: None, heir_of: None, parent, reservation: None })
+        Ok(Order {
+            caller,
+            seed,
+            new,
+            rules,
+            request: None,
+            heir_of: None,
+            parent,
+            reservation: None,
+            _volumes,
+        })
     }
 
     async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
@@ -366,6 +389,7 @@ impl Engine {
             memory: None,
             dump_failure: None,
             state: State::Running,
+            resumes: false,
             reason: Reason::Requested,
             resources,
             deadline: new.timeout.map(|timeout| Deadline { at: now + timeout, timeout }),
@@ -407,7 +431,7 @@ impl Engine {
         let (detail, by) = (order.seed.origin.clone(), Some(order.caller.name.clone()));
         let event = Event { detail, by, ..Event::now(EventKind::Created, Reason::Requested) };
         let (parent, heir_of, caller) = (order.parent.clone(), order.heir_of.clone(), order.caller.clone());
-        let reservation = order.reservation.take();
+        let (reservation, _volumes) = (order.reservation.take(), order._volumes.clone());
         let recorded = async {
             // A spare has had none so far, and has run nothing.
             self.network.enforce(&unclaimed.booted.link, order.rules.clone()).await?;
@@ -447,10 +471,13 @@ impl Engine {
         self.schedule.notice(record.due_at());
         tracing::info!(sandbox = %record.id, template = record.template_name, "created");
         // A parent that ended or was reset meanwhile did not see this worker.
-        let has_moved_on = |(parent, resets): (Sandbox, u32)| {
-            !parent.record().state.is_present() || parent.record().resets != resets
-        };
-        if parent.is_some_and(has_moved_on) {
+        if let Some((parent, resets)) = parent
+            && self
+                .catalog
+                .sandbox(&parent.id())
+                .await?
+                .is_none_or(|now| !now.state.is_present() || now.resets != resets)
+        {
             turn.purge(Reason::ParentEnded).await?;
             return Err(Error::new(
                 ErrorKind::Conflict,

@@ -2,19 +2,22 @@
 
 use std::fmt::Display;
 use std::io;
+use std::net::SocketAddr;
 
 use hibernal_protocol::{Failure, FailureKind};
+use serde::{Deserialize, Serialize};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
     Invalid,
     /// The sandbox does not exist, or no longer.
@@ -48,6 +51,10 @@ pub enum ErrorKind {
     /// A built-in template is being built for its first use.
     Building,
     Unavailable,
+    /// This host has no place for one more running sandbox.
+    NoRoom,
+    /// It is for the node of the cluster that serves at this address, and nothing was done here.
+    Elsewhere(SocketAddr),
     Internal,
 }
 
@@ -113,6 +120,9 @@ impl From<hibernal_catalog::Error> for Error {
             }
             hibernal_catalog::Error::DiskFull => {
                 Self::new(ErrorKind::DiskFull, "the host's disk is full; free some space")
+            }
+            hibernal_catalog::Error::Contended => {
+                Self::new(ErrorKind::Unavailable, format!("{error}; try again"))
             }
             hibernal_catalog::Error::Nul => Self::invalid(error.to_string()),
             // Its cause may name hosts and users, which are the operator's to know.

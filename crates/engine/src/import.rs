@@ -40,6 +40,7 @@ impl Engine {
             }
             other => (matches!(other, Placement::Root), None),
         };
+        self.require_open()?;
         self.require_room().await?;
         self.expect_room(&caller, self.grant(new.resources, self.default_resources()).await?).await?;
         self.finish(async move {

@@ -50,11 +50,11 @@ impl Engine {
             ids.retain(|id| pool.delete(id.0).inspect_err(|error| complain(id, error)).is_ok());
             pool.commit().map(|()| ids)
         });
-        let forget = |id| [Change::UnmarkDisposable(self.node.clone(), id), Change::ForgetStored(id)];
+        let forget = |id| Change::Deleted(self.node.clone(), id);
         let deleted = deleted.await?;
         crash::point("purge.disk_deleted");
         let commit =
-            || async { Ok(self.catalog.commit(deleted.iter().copied().flat_map(forget).collect()).await?) };
+            || async { Ok(self.catalog.commit(deleted.iter().copied().map(forget).collect()).await?) };
         self.despite_outages(commit).await.unwrap_or(Ok(()))
     }
 

@@ -7,6 +7,7 @@ mod buckets;
 mod build;
 mod cache;
 mod capacity;
+mod cluster;
 mod crash;
 mod create;
 mod data_directory;
@@ -43,7 +44,6 @@ mod warm;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Database, Filter, model};
 use hibernal_disk::Pool;
@@ -54,6 +54,7 @@ pub use hibernal_net::{Bounds, PrivateRanges, Upstream, tls};
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
 pub use hibernal_runtime::container::run_if_helper;
+pub use hibernal_runtime::container::supervisor::supervise;
 pub use hibernal_store::{Collected, Progress, Retention, SaveId};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -62,6 +63,7 @@ use tokio_util::task::TaskTracker;
 pub use self::activity::{Awake, Cause};
 pub use self::admission::{MAX_PAGE, WantedResources};
 pub use self::build::{BASE_TEMPLATE, DOCKER_TEMPLATE, INTERPRETER_PORTS, is_built_in, is_interpreter_image};
+pub use self::cluster::{Ask, Peering, Peers, after_hops, hops};
 pub use self::create::{ENTRYPOINT, NewSandbox, Worker};
 pub use self::data_directory::{ADMIN_KEY_FILE, move_catalog};
 pub use self::egress::{
@@ -75,7 +77,7 @@ use self::model::{NodeId, Size};
 pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
 pub use self::sandbox::*;
-pub use self::settings::{Settings, StoreSettings, default_criu, parse_duration};
+pub use self::settings::{ClusterSettings, Settings, StoreSettings, default_criu, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
 pub use self::teams::{
     Bulk, BulkAction, Caller, Lapse, NewKey, NewTeam, Right, SecretChange, Selection, TeamSettings, Usage,
@@ -94,7 +96,8 @@ pub struct Engine {
     keys: Arc<keys::Keys>,
     teams: Arc<teams::Teams>,
     authorities: Arc<egress::Authorities>,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
+    cluster: Option<cluster::Cluster>,
     pool: Arc<Pool>,
     runtime: Box<dyn Runtime>,
     network: Network,
@@ -108,16 +111,17 @@ pub struct Engine {
     janitor: Arc<janitor::Janitor>,
     saver: store::Saver,
     telemetry: telemetry::Telemetry,
-    request_locks: locks::Locks<(model::TeamId, String)>,
     operation_locks: locks::Locks<(model::SandboxId, String)>,
     edit_locks: locks::Locks<model::SandboxId>,
     /// Held while a volume is fetched or removed, and while a sandbox that mounts it is recorded.
     volume_locks: locks::Locks<model::VolumeId>,
     /// One for each key of the cache whose value is being made.
     cache_locks: locks::Locks<String>,
-    /// Held from checking a team's quota until what was admitted counts.
-    quota_locks: locks::Locks<model::TeamId>,
-    /// The same for the host's limit on running sandboxes. It is taken after a team's.
+    volume_users: volumes::Users,
+    /// For requests' keys, teams, their quotas, and work on the store as a whole.
+    shared_locks: locks::SharedLocks,
+    /// Held from checking the host's limit on running sandboxes until what was admitted counts. It is taken after the
+    /// lock on a team's quota.
     placing: tokio::sync::Mutex<()>,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
@@ -161,19 +165,31 @@ pub struct Status {
     pub spares: usize,
     pub hibernation: Result<String>,
     pub store: Option<StoreStatus>,
+    /// Those of a cluster, for its operator.
+    pub nodes: Vec<model::Member>,
 }
 
 impl Engine {
     /// Finds a sandbox by id or name. It may be removed or purged.
     pub async fn sandbox(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Sandbox> {
+        let found = self.sandbox_on_any_node(caller, reference).await?;
+        if found.record().node == self.node && !found.record().resumes {
+            return Ok(found);
+        }
+        Box::pin(self.bring(found)).await?.opened_by(caller).ok_or_else(|| Error::no_sandbox(reference))
+    }
+
+    /// If another node has it, the handle only shows its record as it is now.
+    pub async fn sandbox_on_any_node(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Sandbox> {
         let id = match reference.parse() {
             Ok(id) => Some(id),
             Err(_) => self.catalog.sandbox_named(&caller.team, reference).await?,
         };
-        let cell = OptionFuture::from(id.as_ref().map(|id| self.registry.load(id, &self.catalog)))
-            .await
-            .transpose()?;
-        match cell.flatten().and_then(|cell| Sandbox::new(self, cell).opened_by(caller)) {
+        let cell = match &id {
+            Some(id) => self.registry.load(id, &self.catalog, &self.node).await?,
+            None => None,
+        };
+        match cell.and_then(|cell| Sandbox::new(self, cell).opened_by(caller)) {
             Some(found) => Ok(found),
             None => self
                 .saver
@@ -184,12 +200,23 @@ impl Engine {
 
     /// For requests that carry a sandbox's own token instead of a key, which the caller then has to check.
     pub async fn sandbox_of_any_team(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
-        self.load(&id.parse().map_err(|_| Error::no_sandbox(id))?).await
+        Box::pin(self.bring(self.peek(&id.parse().map_err(|_| Error::no_sandbox(id))?).await?)).await
     }
 
-    async fn load(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
-        let cell = self.registry.load(id, &self.catalog).await?;
+    /// On any node.
+    async fn peek(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
+        let cell = self.registry.load(id, &self.catalog, &self.node).await?;
         Ok(Sandbox::new(self, cell.ok_or_else(|| Error::no_sandbox(id))?))
+    }
+
+    /// One of this node's, for the server's own work.
+    async fn load(self: &Arc<Self>, id: &model::SandboxId) -> Result<Sandbox> {
+        let sandbox = self.peek(id).await?;
+        sandbox.require_own().map(|()| sandbox)
+    }
+
+    async fn load_named(self: &Arc<Self>, id: &str) -> Result<Sandbox> {
+        self.load(&id.parse().map_err(|_| Error::no_sandbox(id))?).await
     }
 
     pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page<model::Sandbox>> {
@@ -222,6 +249,7 @@ impl Engine {
             spares: self.spares.count(),
             hibernation: self.hibernation().await,
             store,
+            nodes: self.cluster.iter().filter(|_| is_operator).flat_map(cluster::Cluster::members).collect(),
         })
     }
 
@@ -260,6 +288,9 @@ impl Engine {
         if self.stopping.is_cancelled() {
             return Err(Error::shutting_down());
         }
-        self.tasks.spawn(hibernal_catalog::as_a_whole(work)).await.map_err(anyhow::Error::from)?
+        self.tasks
+            .spawn(hibernal_catalog::as_a_whole(after_hops(hops(), work)))
+            .await
+            .map_err(anyhow::Error::from)?
     }
 }

@@ -119,7 +119,8 @@ impl Engine {
             }
             let source = match source {
                 NewSource::Volume { name, subpath } => {
-                    let (volume, subpath) = (self.volume(caller, &name).await?, Path::new("/").join(subpath));
+                    let (volume, subpath) =
+                        (self.volume_on_any_node(caller, &name).await?, Path::new("/").join(subpath));
                     check_plain_path(&subpath)?;
                     if !read_only && subpath.parent().is_some() {
                         volume.make_subpath(&subpath).await?;

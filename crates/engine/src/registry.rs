@@ -14,8 +14,9 @@ use tokio_util::sync::CancellationToken;
 use crate::activity::Activity;
 use crate::gate::Gate;
 use crate::guest::Guest;
+use crate::locks::Locks;
 use crate::metrics::History;
-use crate::model::{Sandbox, SandboxId, State};
+use crate::model::{NodeId, Sandbox, SandboxId, State};
 use crate::{Progress, Result};
 
 type Cells = Mutex<HashMap<SandboxId, Weak<Cell>>>;
@@ -23,8 +24,8 @@ type Cells = Mutex<HashMap<SandboxId, Weak<Cell>>>;
 #[derive(Debug, Default)]
 pub(crate) struct Registry {
     cells: Arc<Cells>,
-    /// A record changes only through its cell, so one read under this lock cannot be stale.
-    loading: tokio::sync::Mutex<()>,
+    /// A record of this node's changes only through its cell, so one read under its lock cannot be stale.
+    loading: Locks<SandboxId>,
 }
 
 /// The one place in memory for a sandbox. Only the holder of `turn` changes it.
@@ -72,20 +73,43 @@ impl Registry {
         self.cells.lock().get(id).and_then(Weak::upgrade)
     }
 
-    pub(crate) async fn load(&self, id: &SandboxId, catalog: &Catalog) -> Result<Option<Arc<Cell>>> {
+    pub(crate) async fn lock(&self, id: &SandboxId) -> tokio::sync::OwnedMutexGuard<()> {
+        self.loading.lock(id.clone()).await
+    }
+
+    /// The cell of another node's sandbox is the caller's alone.
+    pub(crate) async fn load(
+        &self,
+        id: &SandboxId,
+        catalog: &Catalog,
+        node: &NodeId,
+    ) -> Result<Option<Arc<Cell>>> {
         if let Some(cell) = self.find(id) {
             return Ok(Some(cell));
         }
-        let _alone = self.loading.lock().await;
+        let _alone = self.lock(id).await;
+        let house = |record: Arc<Sandbox>| {
+            if record.node == *node { self.insert(record) } else { self.cell_for(record) }
+        };
         match self.find(id) {
             Some(cell) => Ok(Some(cell)),
-            None => Ok(catalog.sandbox(id).await?.map(|record| self.insert(Arc::new(record)))),
+            None => Ok(catalog.sandbox(id).await?.map(Arc::new).map(house)),
         }
     }
 
     /// For a sandbox that nobody else can be loading.
     pub(crate) fn insert(&self, record: Arc<Sandbox>) -> Arc<Cell> {
-        let id = record.id.clone();
+        let (id, cell) = (record.id.clone(), self.cell_for(record));
+        self.cells.lock().insert(id, Arc::downgrade(&cell));
+        cell
+    }
+
+    /// For a sandbox that has gone to another node.
+    pub(crate) fn forget(&self, id: &SandboxId) {
+        self.cells.lock().remove(id);
+    }
+
+    fn cell_for(&self, record: Arc<Sandbox>) -> Arc<Cell> {
         let cell = Cell {
             turn: Arc::default(),
             record: Mutex::new(record),
@@ -98,9 +122,7 @@ impl Registry {
             is_waking: AtomicBool::default(),
             cells: self.cells.clone(),
         };
-        let cell = Arc::new(cell);
-        self.cells.lock().insert(id, Arc::downgrade(&cell));
-        cell
+        Arc::new(cell)
     }
 
     pub(crate) fn cells(&self) -> Vec<Arc<Cell>> {

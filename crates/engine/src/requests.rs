@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use tokio::sync::OwnedMutexGuard;
 
 use crate::admission::check_key;
+use crate::locks::Guard;
 use crate::model::{RequestKey, TeamId};
 use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
@@ -21,7 +21,7 @@ pub struct Keyed {
 #[derive(Debug)]
 pub(crate) struct Claim {
     pub(crate) request: RequestKey,
-    _alone: OwnedMutexGuard<()>,
+    _alone: Guard,
 }
 
 pub(crate) fn fingerprint(mut parts: Value) -> String {
@@ -51,7 +51,7 @@ impl Engine {
         let Some(Keyed { key, request }) = keyed else { return Ok(None) };
         check_key(&key)?;
         self.saver.require_complete(format_args!("the key {key:?}"))?;
-        let _alone = self.request_locks.lock((team.clone(), key.clone())).await;
+        let _alone = self.shared_locks.lock(format!("request {team} {key}")).await?;
         Ok(Some(Claim {
             request: RequestKey { key, fingerprint: fingerprint([target.into(), request].into()) },
             _alone,
@@ -70,7 +70,7 @@ impl Engine {
             let gone = |error| {
                 Error::new(ErrorKind::Conflict, format!("this key has made a sandbox already, but {error}"))
             };
-            made.push(self.sandbox(caller, record.id.as_str()).await?.present().map_err(gone));
+            made.push(self.sandbox_on_any_node(caller, record.id.as_str()).await?.present().map_err(gone));
         }
         Ok(made)
     }

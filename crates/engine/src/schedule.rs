@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::model::SandboxId;
-use crate::{Engine, Result};
+use crate::{Engine, ErrorKind, Result};
 
 const BATCH: u32 = 64;
 /// The timer runs on monotonic time and deadlines on the wall's, which can jump.
@@ -65,7 +65,10 @@ async fn step(engine: &Arc<Engine>) -> Result<Duration> {
         let next = later.first().map(|(_, at)| *at).into_iter().chain(expiry).min();
         return Ok(next.map_or(LONGEST_SLEEP, |at| at.duration_since(now).unsigned_abs().min(LONGEST_SLEEP)));
     }
-    let act = async |id: SandboxId| engine.load(&id).await?.act_if_due().await;
+    let act = async |id: SandboxId| match async { engine.load(&id).await?.act_if_due().await }.await {
+        Err(error) if matches!(error.kind, ErrorKind::Elsewhere(_)) => Ok(()),
+        result => result,
+    };
     join_all(due.into_iter().map(|(id, _)| act(id))).await.into_iter().collect::<Result<()>>()?;
     Ok(Duration::ZERO)
 }

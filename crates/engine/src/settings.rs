@@ -1,8 +1,10 @@
 //! What an operator decides.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::ensure;
 use hibernal_image::PrivateHosts;
 use hibernal_protocol::Env;
 
@@ -14,6 +16,7 @@ pub struct Settings {
     pub data_directory: PathBuf,
     /// Without one, the catalog is a file in the data directory.
     pub catalog: Option<Database>,
+    pub cluster: Option<ClusterSettings>,
     /// Replaces the admin key. Without it the server keeps the one it has, or makes one.
     pub admin_key: Option<String>,
     /// What a sandbox gets unless it asks, cut down to what the host has.
@@ -51,6 +54,16 @@ pub struct Settings {
 }
 
 #[derive(Debug, Clone)]
+pub struct ClusterSettings {
+    /// Its Leases are named for it.
+    pub name: String,
+    /// Where this node serves the others.
+    pub address: SocketAddr,
+    /// How long a node may be silent before it is given up for lost.
+    pub lease: Duration,
+}
+
+#[derive(Debug, Clone)]
 pub struct StoreSettings {
     pub url: Option<String>,
     /// For a new store. One that is encrypted stays so.
@@ -80,10 +93,34 @@ impl Default for StoreSettings {
 }
 
 impl Settings {
+    pub(crate) fn check_cluster(&self) -> anyhow::Result<()> {
+        let Some(ClusterSettings { name, address, lease }) = &self.cluster else { return Ok(()) };
+        ensure!(self.catalog.is_some() && self.store.url.is_some(), "a cluster needs --catalog and --store");
+        ensure!(
+            self.master_key.is_some() && self.admin_key.is_some(),
+            "a cluster's nodes need the same HIBERNAL_MASTER_KEY and HIBERNAL_API_KEY"
+        );
+        let is_plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+        ensure!(
+            is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name,
+            "a cluster's name has up to 63 lower-case letters and digits, with hyphens between them"
+        );
+        ensure!(
+            !address.ip().is_unspecified() && address.port() != 0,
+            "other nodes cannot reach this one at {address}"
+        );
+        ensure!(
+            (4..=3600).contains(&lease.as_secs()) && lease.subsec_nanos() == 0,
+            "--lease is in whole seconds, from 4 s to an hour"
+        );
+        Ok(())
+    }
+
     pub fn new(data_directory: PathBuf) -> Self {
         Self {
             data_directory,
             catalog: None,
+            cluster: None,
             admin_key: None,
             default_resources: Resources { cpus: 2, memory: Size::gib(1), disk: Size::gib(10) },
             default_idle: Duration::from_mins(5),

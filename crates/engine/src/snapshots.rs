@@ -7,10 +7,12 @@ use std::sync::Arc;
 use hibernal_catalog::{Change, Cursor};
 use hibernal_protocol::Env;
 
+use crate::cluster::{Ask, Note, Whereabouts};
 use crate::model::{
     Egress, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId,
     Template,
 };
+use crate::store::Head;
 use crate::subvolumes::Scratch;
 use crate::{Caller, Engine, Error, ErrorKind, Page, Result, admission, store};
 
@@ -78,7 +80,17 @@ impl Engine {
         Ok(Seed { template_name: record.template_name.clone(), ..self.seed_of_template(template) })
     }
 
-    pub(crate) fn seed_of_snapshot(&self, snapshot: Snapshot) -> Result<Seed> {
+    /// For another node's, it stands for what the store has of that.
+    pub(crate) async fn seed_of_snapshot(&self, mut snapshot: Snapshot) -> Result<Seed> {
+        let mut scratch = Vec::new();
+        if snapshot.node != self.node {
+            let head = self.await_saved(&snapshot).await?;
+            scratch = vec![self.reserve().await?, self.reserve().await?];
+            let (disk, id) = (scratch[0].id, scratch[1].id);
+            self.catalog.commit(store::stand_ins(&head.address, &head.commit, disk, Some(id))?).await?;
+            let memory = snapshot.memory.filter(|_| store::has_memory(&head.commit));
+            (snapshot.disk, snapshot.memory) = (disk, memory.map(|image| MemoryImage { id, ..image }));
+        }
         Ok(Seed {
             env: self.keys.unseal(&snapshot.sandbox, &snapshot.sealed_env)?,
             origin: Some(format!("snapshot {}", snapshot.name.as_deref().unwrap_or(snapshot.id.as_str()))),
@@ -95,18 +107,37 @@ impl Engine {
             services: snapshot.services,
             leave_out: snapshot.leave_out,
             spans: snapshot.spans,
-            _scratch: Arc::default(),
+            _scratch: scratch.into(),
         })
+    }
+
+    async fn await_saved(&self, snapshot: &Snapshot) -> Result<Head> {
+        let subject = store::of_snapshot(snapshot);
+        let mut head = self.head_of(&subject).await?;
+        if head.is_none()
+            && let Whereabouts::Serving(address) = self.whereabouts(&snapshot.node).await?
+        {
+            self.ask(address, Ask::Save(subject.clone())).await?;
+            head = self.head_of(&subject).await?;
+        }
+        let message =
+            || format!("snapshot {} is on another node, which has not saved it yet; try again", snapshot.id);
+        head.ok_or_else(|| Error::new(ErrorKind::Unavailable, message()))
     }
 
     pub(crate) async fn seed(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Seed> {
         if let Some((sandbox, point)) = reference.split_once('@') {
-            return self.sandbox(caller, sandbox).await?.seed_of_save(point.to_owned().into()).await;
+            return self
+                .sandbox_on_any_node(caller, sandbox)
+                .await?
+                .seed_of_save(point.to_owned().into())
+                .await;
         }
         match self.template(caller, reference).await {
             Ok(template) => Ok(self.seed_of_template(template)),
             Err(missing) => {
                 self.seed_of_snapshot(self.catalog.snapshot(&caller.team, reference).await?.ok_or(missing)?)
+                    .await
             }
         }
     }
@@ -145,7 +176,7 @@ impl Engine {
     ) -> Result<Page<Snapshot>> {
         admission::check_page(limit)?;
         let sandbox = match sandbox.map(|reference| (reference, reference.parse::<SandboxId>())) {
-            Some((name, Err(_))) => Some(self.sandbox(caller, name).await?.id()),
+            Some((name, Err(_))) => Some(self.sandbox_on_any_node(caller, name).await?.id()),
             found => found.and_then(|(_, id)| id.ok()),
         };
         let found = self.catalog.snapshots(&caller.team, sandbox.as_ref(), after.as_ref(), limit + 1).await?;
@@ -160,8 +191,16 @@ impl Engine {
 
     /// Deletes `old`, in one commit with `changes`.
     pub(crate) async fn replace_snapshots(&self, old: &[Snapshot], changes: Vec<Change>) -> Result<()> {
-        let subvolumes = || old.iter().flat_map(Snapshot::subvolumes);
-        let marks = subvolumes().map(|id| Change::MarkDisposable(self.node.clone(), id));
+        let mut marks = Vec::new();
+        for snapshot in old {
+            marks.extend(snapshot.subvolumes().map(|id| Change::MarkDisposable(snapshot.node.clone(), id)));
+            if snapshot.node != self.node {
+                marks.push(
+                    Note::Changed(store::of_snapshot(snapshot), snapshot.subvolumes().collect())
+                        .to(&snapshot.node)?,
+                );
+            }
+        }
         let deletions = old.iter().map(|snapshot| Change::DeleteSnapshot(snapshot.id.clone()));
         let new = changes
             .iter()
@@ -169,7 +208,10 @@ impl Engine {
         let subjects: Vec<_> = old.iter().chain(new).map(store::of_snapshot).collect();
         let changes: Vec<_> = deletions.chain(marks).chain(changes).collect();
         self.commit_about(subjects, changes).await?;
-        subvolumes().for_each(|id| self.janitor.dispose(id));
+        old.iter()
+            .filter(|it| it.node == self.node)
+            .flat_map(Snapshot::subvolumes)
+            .for_each(|id| self.janitor.dispose(id));
         Ok(())
     }
 }

@@ -13,8 +13,10 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::admission::Host;
 use crate::build::Builds;
+use crate::cluster::Cluster;
 use crate::data_directory::DataDirectory;
 use crate::keys::Keys;
+use crate::locks::SharedLocks;
 use crate::model::{self, Reason, Size, StateKind};
 use crate::store::Saver;
 use crate::{
@@ -27,17 +29,30 @@ const UNLOGGED_DENIALS: usize = 1024;
 impl Engine {
     /// It blocks at times, which does no harm while nothing is being served.
     pub async fn open(mut settings: Settings) -> Result<Arc<Self>> {
+        settings.check_cluster()?;
         require_fit_machine()?;
         raise_open_file_limit()?;
         let directory = DataDirectory::open(&settings.data_directory).with_context(|| {
             format!("cannot use the data directory {}", settings.data_directory.display())
         })?;
         settings.data_directory = directory.path.clone();
-        let catalog = Catalog::open(&directory.path, &directory.node, settings.catalog.as_ref()).await?;
-        let records = catalog.teams().await?;
-        let (keys, admin_key) = Keys::open(&mut settings, records.is_empty())?;
-        let teams = teams::open(&catalog, records, &admin_key).await?;
+        let database =
+            settings.catalog.clone().map(|it| if settings.cluster.is_some() { it.shared() } else { it });
+        let catalog = Arc::new(Catalog::open(&directory.path, &directory.node, database.as_ref()).await?);
+        let (keys, admin_key) = Keys::open(&mut settings, catalog.teams_since(0).await?.is_empty())?;
+        let cluster = match settings.cluster.clone() {
+            Some(it) => Some(
+                Cluster::join(it, &directory, &catalog, &keys).await.context("cannot join the cluster")?,
+            ),
+            None => None,
+        };
+        let shared_locks =
+            SharedLocks::new(cluster.as_ref().map(|_| (catalog.clone(), directory.node.clone())));
+        let teams = teams::open(&catalog, &shared_locks, &admin_key).await?;
         let saver = Saver::open(&settings.store, &directory.node, &catalog, &keys.for_store()).await?;
+        if let Some(cluster) = &cluster {
+            saver.store()?.write_as(cluster.life());
+        }
         let pool_config = PoolConfig {
             device: settings.pool_device.clone(),
             max_bytes: settings.pool_max.map(|size| size.0),
@@ -70,7 +85,9 @@ impl Engine {
             authorities: Default::default(),
             bucket_links: Default::default(),
             failed_starts: Default::default(),
-            quota_locks: Default::default(),
+            shared_locks,
+            volume_users: Default::default(),
+            cluster,
             placing: Default::default(),
             catalog,
             pool,
@@ -82,7 +99,6 @@ impl Engine {
             janitor: Default::default(),
             saver,
             telemetry: Default::default(),
-            request_locks: Default::default(),
             operation_locks: Default::default(),
             edit_locks: Default::default(),
             volume_locks: Default::default(),
@@ -100,6 +116,7 @@ impl Engine {
             bail!("the default size of a sandbox is unfit: {error}");
         }
         engine.start_saving().await;
+        engine.start_cluster();
         engine.tasks.spawn(schedule::run(engine.clone()));
         engine.tasks.spawn(janitor::run(engine.clone()));
         engine.tasks.spawn(buckets::run(engine.clone()));
@@ -131,8 +148,9 @@ impl Engine {
         let known: HashSet<_> = records.iter().map(|record| record.id.to_string()).collect();
         for id in instances.keys().filter(|name| !known.contains(*name)).filter_map(|name| name.parse().ok())
         {
-            let is_waking =
-                |record: &model::Sandbox| record.memory.as_ref().is_some_and(|image| image.opened);
+            let is_waking = |record: &model::Sandbox| {
+                record.node == self.node && record.memory.as_ref().is_some_and(|image| image.opened)
+            };
             records.extend(self.catalog.sandbox(&id).await?.filter(is_waking));
         }
         for record in records {
@@ -150,15 +168,24 @@ impl Engine {
         // What is left are spares, and sandboxes that were being started, stopped or removed.
         futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
         for name in self.runtime.unrun() {
-            if let Ok(sandbox) = self.sandbox_of_any_team(&name).await {
+            if let Ok(sandbox) = self.load_named(&name).await {
                 sandbox.turn().await.close_image().await?;
             }
         }
         for id in self.catalog.orphans(&self.node).await? {
-            self.load(&id).await?.dismiss().await?;
+            self.dismiss_worker(&id).await?;
         }
-        for id in self.catalog.disposable_subvolumes(&self.node).await? {
-            self.janitor.dispose(id);
+        // Some of those may hold work that was never saved, until the notes about them are read.
+        match self.read_notes().await {
+            Ok(()) => self
+                .catalog
+                .disposable_subvolumes(&self.node)
+                .await?
+                .into_iter()
+                .for_each(|id| self.janitor.dispose(id)),
+            Err(error) => {
+                tracing::error!("cannot keep this node's unsaved work, so nothing is deleted: {error}")
+            }
         }
         Ok(self.catalog.commit(vec![Change::NodeBooted { node: self.node.clone(), boot_id }]).await?)
     }
@@ -174,6 +201,8 @@ impl Engine {
     }
 
     async fn wind_down(self: &Arc<Self>) -> Result<()> {
+        // Again, for what was being made or woken during the first.
+        self.drain().await;
         self.drain_saves().await;
         self.stopping.cancel();
         self.tasks.close();
@@ -184,6 +213,7 @@ impl Engine {
         self.catalog.flush().await?;
         if !self.wind_down_buckets().await? && self.registry.cells().iter().all(|cell| cell.live().is_none())
         {
+            self.depart().await?;
             self.runtime.release().await?;
             self.network.release().await?;
             self.with_pool(Pool::release).await?;

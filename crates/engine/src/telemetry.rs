@@ -11,7 +11,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::model::{EventKind, Reason, StateKind, word};
+use crate::model::{EventKind, Member, MemberState, Reason, StateKind, word};
 use crate::{Caller, Engine, Result, Right, capacity};
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -93,7 +93,8 @@ impl Engine {
         }
         registry.register("sandboxes", "Those of this server", sandboxes);
         let catalog = ("catalog_up", "Whether the catalog answers", Some(f64::from(counts.is_some())));
-        for (name, help, value) in [vec![catalog], self.capacity_gauges().await, self.store_gauges()].concat()
+        for (name, help, value) in
+            [vec![catalog], self.capacity_gauges().await, self.store_gauges(), self.cluster_gauges()].concat()
         {
             value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
         }
@@ -121,6 +122,30 @@ impl Engine {
         ]
         .map(|(name, help, value)| (name, help, value.map(|value| value as f64)))
         .into()
+    }
+
+    fn cluster_gauges(&self) -> Vec<Reading> {
+        let Some(cluster) = &self.cluster else { return Vec::new() };
+        let members = cluster.members();
+        let count = |which: fn(&Member) -> bool| Some(members.iter().filter(|it| which(it)).count() as f64);
+        let has_room =
+            |it: &Member| it.state == MemberState::Up && it.facts.as_ref().is_some_and(|it| it.has_room);
+        let own = cluster.member(&self.node).and_then(|own| own.facts);
+        vec![
+            (
+                "lease_seconds",
+                "How long sandboxes may still run without a renewal",
+                Some(cluster.time_left().as_secs_f64()),
+            ),
+            ("load_ratio", "What new sandboxes are placed by", own.map(|own| f64::from(own.load) / 100.0)),
+            ("nodes_up", "The cluster's", count(|it| it.state == MemberState::Up)),
+            ("nodes_with_room", "Those that can start one more sandbox", count(has_room)),
+            (
+                "nodes_lost",
+                "Those whose sandboxes are still being taken over",
+                count(|it| it.state == MemberState::Lost),
+            ),
+        ]
     }
 
     fn store_gauges(&self) -> Vec<Reading> {

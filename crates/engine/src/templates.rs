@@ -1,5 +1,7 @@
 //! Templates, the read-only root filesystems that sandboxes start from, and the names and tags by which they are found.
 
+use std::sync::Arc;
+
 use hibernal_catalog::{Change, TemplateChange};
 use hibernal_disk::Kind;
 use hibernal_protocol::Env;
@@ -91,6 +93,7 @@ impl Engine {
             Template { id, team: team.clone(), name: name.into(), size, defaults, recipe, created_at };
         let changes = vec![
             Change::AddTemplate(template.clone().into()),
+            Change::Templates(TemplateChange::AddCopy(self.node.clone(), id)),
             Change::UnmarkDisposable(self.node.clone(), id),
         ];
         self.catalog.commit(changes).await?;
@@ -100,12 +103,16 @@ impl Engine {
 
     /// Sandboxes of the templates that had these tags keep those.
     pub(crate) async fn put_tags(
-        &self,
+        self: &Arc<Self>,
         template: &Template,
         name: &str,
         tags: &[String],
         build: &BuildId,
     ) -> Result<Vec<Tag>> {
+        // From its first tag on, any node may be asked for it.
+        if self.cluster.is_some() && self.stored(template.id).await?.is_none() {
+            self.save_now(store::of_team(&template.team), store::Care::Usual).await?;
+        }
         let tag = |tag: &String| Tag {
             team: template.team.clone(),
             name: name.into(),
@@ -147,7 +154,7 @@ impl Engine {
     }
 
     pub(crate) async fn give_template(
-        &self,
+        self: &Arc<Self>,
         team: &TeamId,
         (copy, mut like): (Scratch, Template),
     ) -> Result<()> {
@@ -162,7 +169,12 @@ impl Engine {
     }
 
     /// Gives further tags of the same name to what `name[:tag]` stands for.
-    pub async fn tag_template(&self, caller: &Caller, reference: &str, tags: &[String]) -> Result<Vec<Tag>> {
+    pub async fn tag_template(
+        self: &Arc<Self>,
+        caller: &Caller,
+        reference: &str,
+        tags: &[String],
+    ) -> Result<Vec<Tag>> {
         check_tags(tags)?;
         let ((name, tag), _in_use) = (split(reference), self.template_use.read().await);
         let found = self
@@ -190,6 +202,7 @@ impl Engine {
             (name, Some(tag)) => return self.untag_template(caller, name, &[tag.into()]).await,
             (name, None) => (&caller.team, name),
         };
+        self.require_builder(team)?;
         let tags = self.catalog.tags(team, Some(name)).await?;
         if tags.is_empty() && self.catalog.builds(team, Some(name)).await?.is_empty() {
             return Err(missing(name));
@@ -201,18 +214,22 @@ impl Engine {
 
     /// False if it has to be tried again. Waiting for its turn would hold up every create behind a download.
     pub(crate) async fn collect_templates(&self) -> Result<bool> {
-        if self.catalog.unused_templates().await?.is_empty() {
+        if self.catalog.unused_templates(&self.node).await?.is_empty() {
             return Ok(true);
         }
         let Ok(_alone) = self.template_use.try_write() else { return Ok(false) };
-        for template in self.catalog.unused_templates().await? {
+        for template in self.catalog.unused_templates(&self.node).await? {
             let id = template.id;
             self.discard_spares(|shape| shape.template == id).await;
             self.forget_warm_starts(&template).await?;
-            let changes = vec![Change::DeleteTemplate(id), Change::MarkDisposable(self.node.clone(), id)];
+            let changes = vec![
+                Change::Templates(TemplateChange::DropCopy(self.node.clone(), id)),
+                Change::MarkDisposable(self.node.clone(), id),
+            ];
             self.commit_about([store::of_team(&template.team)], changes).await?;
             self.janitor.dispose(id);
         }
-        Ok(true)
+        // Another node may still have one, and then this one must not take its old copy for whole.
+        self.delete_disposed().await.map(|()| true)
     }
 }

@@ -1,19 +1,21 @@
 //! The server's settings. Each is declared once, and is a flag, a `HIBERNAL_*` variable and a key of the file.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueEnum, ValueHint};
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
 use hibernal_api::Certificate;
 use hibernal_engine::image::PrivateHosts;
 use hibernal_engine::model::{Destination, Policy, Size};
 use hibernal_engine::{
-    Bounds, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, parse_duration,
+    Bounds, ClusterSettings, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, parse_duration,
 };
 
 use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
+use crate::log::Log;
 use crate::{Arguments, Command};
 
 const MAX_FILE: Size = Size::mib(1);
@@ -27,18 +29,23 @@ pub(crate) struct Options {
     /// Where to serve every API
     #[arg(long, env = "HIBERNAL_LISTEN", value_name = "ADDR", default_value = DEFAULT_ADDRESS)]
     listen: String,
-    /// How the log on stderr is written
-    #[arg(
-        long,
-        env = "HIBERNAL_LOG_FORMAT",
-        value_name = "FORMAT",
-        default_value = "text",
-        ignore_case = true
-    )]
-    log_format: LogFormat,
+    #[command(flatten)]
+    log: Log,
     /// Keep the catalog in PostgreSQL: postgres://USER:PASSWORD@HOST:PORT/DATABASE [default: in the data directory]
     #[arg(long, env = "HIBERNAL_CATALOG", value_name = "URL", hide_env_values = true)]
     catalog: Option<String>,
+    /// Be a node of the cluster of this name. It needs --catalog, --store, --node-ip, Kubernetes and "hibernal supervise"
+    #[arg(long, env = "HIBERNAL_CLUSTER", value_name = "NAME")]
+    cluster: Option<String>,
+    /// The address at which the cluster's other nodes reach this one
+    #[arg(long, env = "HIBERNAL_NODE_IP", value_name = "IP")]
+    node_ip: Option<IpAddr>,
+    /// The port at which they do
+    #[arg(long, env = "HIBERNAL_NODE_PORT", value_name = "PORT", default_value_t = 8701)]
+    node_port: u16,
+    /// How long a node may be silent before its sandboxes are recovered on others. They freeze after 3/4 of it
+    #[arg(long, env = "HIBERNAL_LEASE", value_name = "DURATION", value_parser = parse_duration, default_value = "20s")]
+    lease: Duration,
     /// A certificate chain in PEM, for the API's name and *.<DOMAIN>. It is read again when it changes
     #[arg(long, env = "HIBERNAL_TLS_CERT", value_name = "FILE", value_hint = ValueHint::FilePath)]
     tls_cert: Option<PathBuf>,
@@ -163,15 +170,9 @@ pub(crate) struct Options {
     e2b_persist: bool,
 }
 
-#[derive(Debug, Clone, Copy, ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
-
 #[derive(Debug)]
 pub(crate) struct Config {
-    pub(crate) log_format: LogFormat,
+    pub(crate) log: Log,
     pub(crate) listen: String,
     /// Where to serve with TLS.
     pub(crate) tls: Option<(String, Certificate)>,
@@ -210,6 +211,13 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     // Parsed here, since clap would repeat a password in its complaint.
     let upstream = options.upstream_proxy.map(|url| url.parse()).transpose().map_err(anyhow::Error::msg)?;
     let catalog = options.catalog.filter(|url| !url.trim().is_empty()).map(|url| url.parse()).transpose()?;
+    let cluster = match (options.cluster, options.node_ip) {
+        (Some(name), Some(ip)) => {
+            Some(ClusterSettings { name, address: (ip, options.node_port).into(), lease: options.lease })
+        }
+        (None, None) => None,
+        _ => bail!("--cluster and --node-ip go together"),
+    };
     let ceiling = Policy::of_lists(options.egress_allow, options.egress_deny);
     let mut engine = Settings::new(location.data_dir);
     let defaults = &mut engine.default_resources;
@@ -231,6 +239,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
     let engine = Settings {
         store,
         catalog,
+        cluster,
         // Not flags, since every user of the machine can read those.
         master_key: crate::client::variable("HIBERNAL_MASTER_KEY"),
         admin_key: crate::client::variable(API_KEY_VARIABLE),
@@ -256,7 +265,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         ..engine
     };
     Ok(Config {
-        log_format: options.log_format,
+        log: options.log,
         listen: options.listen,
         tls,
         header_timeout: patience,

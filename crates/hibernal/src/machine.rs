@@ -1,7 +1,7 @@
 //! Commands about the machine and its server.
 
 use anyhow::{Result, ensure};
-use hibernal_api::wire::{ServerStatus, StoreStatus};
+use hibernal_api::wire::{Node, ServerStatus, StoreStatus};
 use hibernal_engine::doctor;
 use serde::Serialize;
 
@@ -60,6 +60,11 @@ fn describe_store(store: &StoreStatus) -> String {
     parts.into_iter().flatten().cloned().collect::<Vec<_>>().join("; ")
 }
 
+fn describe_node(Node { id, state, host, load_percent, has_room, .. }: &Node) -> String {
+    let host = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+    format!("{id}{host}: {state}, load {load_percent}%{}", if *has_room { "" } else { ", no room" })
+}
+
 pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
     format.show_facts(&client.get(&["status"]).fetch::<ServerStatus>().await?, |status| {
         let counts: Vec<_> =
@@ -83,7 +88,8 @@ pub(crate) async fn status(client: &Client, format: Format) -> Result<()> {
             ),
             ("spares", status.spares.to_string()),
         ];
-        facts.into_iter().map(|(name, fact)| (name, Some(fact))).collect()
+        let nodes = status.nodes.iter().map(|node| ("node", describe_node(node)));
+        facts.into_iter().chain(nodes).map(|(name, fact)| (name, Some(fact))).collect()
     })
 }
 

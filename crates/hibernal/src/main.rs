@@ -7,11 +7,13 @@ mod checkpoints;
 mod client;
 mod config;
 mod context;
+mod controller;
 mod copy;
 mod drill;
 mod exec;
 mod inspect;
 mod lifecycle;
+mod log;
 mod logs;
 mod machine;
 mod mcp;
@@ -62,6 +64,16 @@ struct Arguments {
 enum Command {
     /// Run the server
     Serve(Box<config::Options>),
+    /// Run the server as a container's first process: start it again after a crash, and freeze a node that is cut off
+    Supervise {
+        #[command(flatten)]
+        log: log::Log,
+        /// "serve", and its flags
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<std::ffi::OsString>,
+    },
+    /// Keep sandboxes as the Sandbox resources of a Kubernetes namespace describe them
+    Controller(log::Log),
     /// Check that this machine can run sandboxes
     Doctor(print::Format),
     /// Move the server's records to PostgreSQL
@@ -163,6 +175,14 @@ fn run(arguments: Arguments) -> Result<u8> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match arguments.command {
         Command::Serve(options) => serve::run(config::resolve(*options, arguments.location)?)?,
+        Command::Supervise { log, command } => {
+            log.start();
+            return hibernal_engine::supervise(&command);
+        }
+        Command::Controller(log) => {
+            log.start();
+            runtime()?.block_on(controller::run(Client::new(&arguments.location)?))?;
+        }
         Command::Doctor(format) => machine::doctor(format)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

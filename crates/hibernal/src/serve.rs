@@ -1,17 +1,17 @@
 //! `hibernal serve`.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use hibernal_api::Listener;
+use hibernal_api::{Audience, Listener};
 use hibernal_engine::{Engine, once_released};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
-use crate::client::{URL_FILE, variable};
-use crate::config::{Config, LogFormat};
+use crate::client::URL_FILE;
+use crate::config::Config;
 
 const BACKLOG: u32 = 4096;
 
@@ -27,23 +27,16 @@ pub(crate) fn run(config: Config) -> Result<()> {
 
 #[tokio::main]
 async fn serve(config: Config) -> Result<()> {
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(variable("HIBERNAL_LOG").as_deref().unwrap_or("warn,hibernal=info")))
-        .with_writer(std::io::stderr)
-        .with_target(false);
-    match config.log_format {
-        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
-    }
+    config.log.start();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let bind =
         async |address: &str| listen(address).await.with_context(|| format!("cannot listen on {address}"));
-    let mut listeners = vec![Listener { socket: bind(&config.listen).await?, certificate: None }];
+    let mut listeners = vec![Listener { socket: bind(&config.listen).await?, audience: Audience::Plain }];
     let (mut address, mut secure) = (listeners[0].socket.local_addr()?, None);
     if let Some((address, certificate)) = config.tls {
         let socket = bind(&address).await?;
         secure = Some(socket.local_addr()?);
-        listeners.push(Listener { socket, certificate: Some(certificate.into()) });
+        listeners.push(Listener { socket, audience: Audience::Secure(certificate.into()) });
     }
     if !address.ip().is_loopback() {
         tracing::warn!("{address} has no TLS, so keys that are sent to it can be read on the way");
@@ -52,7 +45,15 @@ async fn serve(config: Config) -> Result<()> {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let url_file = config.engine.data_directory.join(URL_FILE);
+    let for_nodes = match &config.engine.cluster {
+        Some(cluster) => Some(bind(&cluster.address.to_string()).await?),
+        None => None,
+    };
     let engine = Engine::open(config.engine).await?;
+    if let Some((socket, peering)) = for_nodes.zip(engine.peering()) {
+        listeners.push(Listener { socket, audience: Audience::Nodes(peering.tls) });
+        tokio::spawn(exit_if_dismissed(engine.clone()));
+    }
     // On a full disk the server must still start, so that sandboxes can be removed.
     let url = format!("http://{address}\n");
     if std::fs::read_to_string(&url_file).ok().as_ref() != Some(&url)
@@ -69,7 +70,9 @@ async fn serve(config: Config) -> Result<()> {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
-        tracing::info!("shutting down; sandboxes keep running");
+        let fate = if engine.peering().is_some() { "go to other nodes" } else { "keep running" };
+        tracing::info!("shutting down; sandboxes {fate}");
+        engine.drain().await;
     };
     let api = hibernal_api::Config {
         domain,
@@ -83,6 +86,12 @@ async fn serve(config: Config) -> Result<()> {
         std::process::exit(1);
     }
     Ok(())
+}
+
+async fn exit_if_dismissed(engine: Arc<Engine>) {
+    engine.dismissed().await;
+    tracing::warn!("this node has lost its Lease, and has to join the cluster again");
+    std::process::exit(1);
 }
 
 async fn listen(address: &str) -> Result<TcpListener> {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
@@ -12,7 +13,9 @@ use crate::blob::PackId;
 use crate::bucket::{Bucket, PARALLEL};
 use crate::compact::Moves;
 use crate::error::optional;
-use crate::{Address, Blob, Error, Generation, Progress, Result, Retention, SaveId, Store, SubjectKind};
+use crate::{
+    Address, Blob, Error, Generation, Progress, Result, Retention, SaveId, Store, Subject, SubjectKind,
+};
 
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Collected {
@@ -24,6 +27,14 @@ pub struct Collected {
     pub bytes_deleted: u64,
     /// Copied out of packs that were small or mostly unused.
     pub bytes_moved: u64,
+}
+
+/// Which saves stay.
+#[expect(missing_debug_implementations, reason = "it holds a function")]
+pub struct Keeping<'a> {
+    pub retention: &'a Retention,
+    /// Gives the subjects that keep all of theirs for now. It is asked after the saves were listed.
+    pub spared: &'a (dyn Fn() -> BoxFuture<'a, Result<HashSet<Subject>>> + Sync),
 }
 
 #[derive(Debug, Default)]
@@ -59,13 +70,13 @@ impl Store {
     pub async fn collect(
         &self,
         generation: Generation,
-        retention: &Retention,
+        keeping: &Keeping<'_>,
         progress: &Progress,
     ) -> Result<Collected> {
         let (mut report, mut outcome) = (Collected::default(), Ok(()));
         self.check_fence(generation).await?;
         for team in self.teams().await? {
-            match self.collect_team(&team, generation, retention, progress, &mut report).await {
+            match self.collect_team(&team, generation, keeping, progress, &mut report).await {
                 // One team's damage is no danger to another's saves.
                 Err(damage @ Error::Damaged(_)) => outcome = outcome.and(Err(damage)),
                 result => result?,
@@ -78,14 +89,14 @@ impl Store {
         &self,
         team: &str,
         generation: Generation,
-        retention: &Retention,
+        keeping: &Keeping<'_>,
         progress: &Progress,
         report: &mut Collected,
     ) -> Result<()> {
         let (bucket, began, known) = (self.bucket(), Timestamp::now(), self.packs(team));
         // In this order, a pack that is listed is pinned, or else its commit is listed too.
         let (sizes, mut spared) = (self.list_packs(team).await?, known.pinned());
-        let (kept, thinned) = self.sort_saves(team, retention, began).await?;
+        let (kept, thinned) = self.sort_saves(team, keeping, began).await?;
         let (before, mut moves) = tokio::try_join!(Condemned::load(bucket, team), Moves::load(bucket, team))?;
         let marks = self.mark(team, &kept, progress).await?;
         for pack in moves.packs_of(&marks).into_iter().filter(|pack| !sizes.contains_key(pack)) {
@@ -130,20 +141,25 @@ impl Store {
     async fn sort_saves(
         &self,
         team: &str,
-        retention: &Retention,
+        keeping: &Keeping<'_>,
         now: Timestamp,
     ) -> Result<(Vec<Address>, Vec<String>)> {
         let (cut, mut kept, mut thinned) = (self.cut().await?, Vec::new(), Vec::new());
         let (commits, doubtful) = (self.commits_in(team).await?, self.packs(team).doubtful.lock().clone());
+        let spared = (keeping.spared)().await?;
         for (subject, saves) in commits {
             let rules = match subject.kind {
-                SubjectKind::Sandbox | SubjectKind::Volume => retention,
+                SubjectKind::Sandbox | SubjectKind::Volume => keeping.retention,
                 SubjectKind::Team | SubjectKind::Snapshot => &Retention::NEWEST_ONLY,
             };
             let history = cut.history(&subject, saves.clone());
             let is_certain = |save: &SaveId| doubtful.get(&subject).is_none_or(|first| save < first);
             let (certain, rest) = history.split_at(history.partition_point(is_certain));
-            let staying = [&rules.thin(certain, now), rest].concat();
+            let staying = if spared.contains(&subject) {
+                saves.clone()
+            } else {
+                [&rules.thin(certain, now), rest].concat()
+            };
             thinned.extend(
                 saves
                     .iter()

@@ -62,19 +62,25 @@ impl FromStr for Subject {
 #[serde(try_from = "String", into = "String")]
 pub struct SaveId {
     pub generation: Generation,
+    /// In a cluster it rises when the subject goes to another node, so that no clock decides whose saves are newer.
+    pub term: u32,
     /// The instant that it shows, in whole milliseconds.
     pub at: Timestamp,
 }
 
 impl SaveId {
-    pub fn new(generation: Generation, at: Timestamp) -> Self {
-        Self { generation, at: Timestamp::from_millisecond(at.as_millisecond()).unwrap_or(at) }
+    pub fn new(generation: Generation, term: u32, at: Timestamp) -> Self {
+        Self { generation, term, at: Timestamp::from_millisecond(at.as_millisecond()).unwrap_or(at) }
     }
 }
 
 impl fmt::Display for SaveId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "g{}-{}", self.generation, self.at.as_millisecond())
+        let (generation, millis) = (self.generation, self.at.as_millisecond());
+        match self.term {
+            0 => write!(formatter, "g{generation}-{millis}"),
+            term => write!(formatter, "g{generation}.{term}-{millis}"),
+        }
     }
 }
 
@@ -85,8 +91,10 @@ impl FromStr for SaveId {
         let parse = || {
             let (generation, millis) =
                 text.strip_prefix('g')?.split_once('-').filter(|(_, at)| at.len() >= 13)?;
+            let (generation, term) = generation.split_once('.').unwrap_or((generation, "0"));
             Some(Self {
                 generation: generation.parse().ok()?,
+                term: term.parse().ok()?,
                 at: Timestamp::from_millisecond(millis.parse().ok()?).ok()?,
             })
         };

@@ -14,7 +14,7 @@ use crate::{Error, Result, SaveId, Store, Subject};
 const DIRECTORY: &str = "_generations";
 const CUT: &str = ".cut";
 
-/// Counts a store's owners from 1. Each start of a server is a new one.
+/// Counts a store's owners from 1. Each start of a single server is a new one, and a cluster is one.
 pub type Generation = u32;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,12 +45,28 @@ impl Cut {
             save.generation >= self.generation
                 || last.iter().any(|last| last.generation == save.generation && last >= save)
         });
+        // A node that takes a subject over first repeats the save that it has picked, at the same instant.
+        let (mut next, mut limit) = (None::<SaveId>, Timestamp::MAX);
+        saves.reverse();
+        saves.retain(|save| {
+            match next {
+                Some(next) if next.generation != save.generation => limit = Timestamp::MAX,
+                Some(next) if next.term != save.term => limit = next.at,
+                _ => {}
+            }
+            (save.at <= limit).then(|| next = Some(*save)).is_some()
+        });
+        saves.reverse();
         saves
     }
 }
 
 fn marker_name(generation: Generation) -> String {
     format!("{DIRECTORY}/{generation}")
+}
+
+fn dismissal_name(life: &str) -> String {
+    format!("{DIRECTORY}/lost/{life}")
 }
 
 impl Store {
@@ -107,7 +123,26 @@ impl Store {
     }
 
     pub async fn check_fence(&self, generation: Generation) -> Result<()> {
-        self.bucket().size(&marker_name(generation + 1)).await?.map_or(Ok(()), |_| Err(Error::Fenced))
+        let dismissal = async {
+            let Some(life) = self.0.life.get() else { return Ok(None) };
+            self.bucket().size(&dismissal_name(life)).await
+        };
+        let successor = marker_name(generation + 1);
+        match tokio::try_join!(self.bucket().size(&successor), dismissal)? {
+            (Some(_), _) => Err(Error::Fenced),
+            (_, Some(_)) => Err(Error::Unavailable("the cluster has given this node up for lost".into())),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// The nodes of a cluster share a generation, so each start of one has a name by which it can be fenced alone.
+    pub fn write_as(&self, life: String) {
+        drop(self.0.life.set(life));
+    }
+
+    /// Fences the writer that has this name.
+    pub async fn dismiss(&self, life: &str) -> Result<()> {
+        self.bucket().create(&dismissal_name(life), Vec::new()).await.map(drop)
     }
 
     pub(crate) async fn cut(&self) -> Result<Cut> {
@@ -139,5 +174,19 @@ impl Store {
             }
         }
         Ok(all)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_node_commits_after_another_has_picked_the_head_is_no_history() {
+        let save = |(generation, term, second)| SaveId::new(generation, term, Timestamp::constant(second, 0));
+        let kept = [(1, 0, 9), (2, 1, 1), (2, 1, 2), (2, 2, 2), (2, 2, 3), (2, 4, 3), (2, 4, 8)].map(save);
+        let mut all = [&kept[..], &[(2, 1, 4), (2, 2, 5), (2, 3, 6)].map(save)].concat();
+        all.sort();
+        assert_eq!(Cut::default().history(&"a/saves/sandbox/b".parse().unwrap(), all), kept);
     }
 }

@@ -24,8 +24,8 @@ mod window;
 mod writer;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hibernal_disk::Owners;
@@ -34,7 +34,7 @@ use tokio::sync::Semaphore;
 
 pub use self::blob::Blob;
 use self::bucket::Bucket;
-pub use self::collect::Collected;
+pub use self::collect::{Collected, Keeping};
 pub use self::commit::{Address, Commit, SaveId, Subject, SubjectKind};
 pub use self::error::{Damage, Error, Result};
 pub use self::generation::{Generation, Marker};
@@ -63,6 +63,7 @@ struct Shared {
     owners: Owners,
     /// How long a pack is kept after it was first found unused.
     grace: Duration,
+    life: OnceLock<String>,
     nodes: NodeCache,
     teams: Mutex<HashMap<String, Arc<Packs>>>,
     batches: Arc<Semaphore>,
@@ -77,6 +78,7 @@ impl Store {
             bucket: Bucket::open(url, Sealing::new(key, false))?,
             owners,
             grace,
+            life: OnceLock::new(),
             nodes: NodeCache::default(),
             teams: Mutex::default(),
             batches: Arc::new(Semaphore::new(SPARE_BATCHES)),

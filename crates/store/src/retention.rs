@@ -71,7 +71,7 @@ mod tests {
         let retention: Retention = " 1min/all, 1h/10min ".parse().unwrap();
         let at = |seconds: i64| Timestamp::from_second(1_800_000_000 + seconds).unwrap();
         let history: Vec<_> =
-            (0..7200).step_by(20).map(|second| SaveId { generation: 1, at: at(second) }).collect();
+            (0..7200).step_by(20).map(|second| SaveId { generation: 1, term: 0, at: at(second) }).collect();
         let kept = retention.thin(&history, at(7200));
         let seconds: Vec<_> = kept.iter().map(|save| save.at.duration_since(at(0)).as_secs()).collect();
         assert_eq!(seconds, [4180, 4780, 5380, 5980, 6580, 7160, 7180]);

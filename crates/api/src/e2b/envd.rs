@@ -44,6 +44,7 @@ async fn shape_errors(request: Request, next: Next) -> Response {
     match rpc_error {
         Some(error) => {
             let mut shaped = error.respond(is_stream);
+            shaped.extensions_mut().extend(std::mem::take(response.extensions_mut()));
             shaped
                 .headers_mut()
                 .extend(response.headers_mut().remove(RETRY_AFTER).map(|wait| (RETRY_AFTER, wait)));

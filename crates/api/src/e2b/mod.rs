@@ -17,8 +17,8 @@ mod templates;
 mod volumes;
 
 use axum::Router;
-use axum::extract::Request;
-use axum::http::{HeaderMap, StatusCode};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -56,10 +56,18 @@ pub(crate) fn control_router(app: &App) -> Router {
         .merge(builds::routes())
         .merge(secrets::routes())
         .merge(volumes::routes())
-        .route("/health", get(async || "ok\n"))
+        .route("/health", get(health))
         .layer(map_response(move |response| shape(response, JSON, render)))
         .layer(CorsLayer::permissive())
         .with_state(app.clone())
+}
+
+/// With `?ready` it fails on a node that should be sent no new work.
+async fn health(State(app): State<App>, uri: Uri) -> Result<&'static str> {
+    if uri.query() == Some("ready") {
+        app.engine.require_ready()?;
+    }
+    Ok("ok\n")
 }
 
 fn error(status: StatusCode, message: &str) -> (StatusCode, Value) {

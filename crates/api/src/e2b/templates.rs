@@ -58,6 +58,7 @@ impl Family {
             let (cpus, memory, disk, state) =
                 (defaults.cpus, defaults.memory, defaults.disk, BuildState::Ready);
             let made = Build {
+                node: None,
                 id,
                 team,
                 name: name.into(),

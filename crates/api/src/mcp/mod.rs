@@ -7,7 +7,7 @@ mod files;
 mod tools;
 mod workspaces;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::Router;
 use axum::body::Body;
@@ -15,8 +15,9 @@ use axum::extract::{Request, State};
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::any;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use hibernal_engine::{after_hops, hops};
 use rmcp::model::{
     CacheScope, CallToolResponse, ContentBlock, Implementation, ListToolsResult, PaginatedRequestParams,
     ProtocolVersion, ServerCapabilities, ServerConfig,
@@ -29,7 +30,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 
 use crate::access::AnyKey;
 use crate::extract::{MAX_MESSAGE, whole};
-use crate::refusal::Result;
+use crate::refusal::{Refusal, Result};
 use crate::{App, native};
 
 const INSTRUCTIONS: &str = "A workspace is a Linux machine of your own that keeps its files and processes \
@@ -85,7 +86,14 @@ pub(crate) fn router(app: &App) -> Router {
 async fn serve_http(State(app): State<App>, AnyKey(caller): AnyKey, request: Request) -> Result<Response> {
     let (head, body) = request.into_parts();
     let request = Request::from_parts(head, Body::from(whole(body).await?));
-    let server = Server(Arc::new(move |call| tools::call(app.clone(), caller.clone(), call).boxed()));
+    // The call runs in a task of its own, and can end only in a tool's result.
+    let (hops, elsewhere) = (hops(), Arc::new(OnceLock::<Refusal>::new()));
+    let note = elsewhere.clone();
+    let server = Server(Arc::new(move |call| {
+        let note = note.clone();
+        let keep = move |refusal| failure(note.get_or_init(|| refusal).message.clone());
+        after_hops(hops, tools::call(app.clone(), caller.clone(), call)).unwrap_or_else(keep).boxed()
+    }));
     // A page that has rebound its name to this address still has no key, so any host will do.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
@@ -97,7 +105,8 @@ async fn serve_http(State(app): State<App>, AnyKey(caller): AnyKey, request: Req
         Arc::new(NeverSessionManager::default()),
         config,
     );
-    Ok(service.handle(request).await.map(Body::new))
+    let response = service.handle(request).await.map(Body::new);
+    elsewhere.get().cloned().map_or(Ok(response), Err)
 }
 
 /// Until the client closes standard input.

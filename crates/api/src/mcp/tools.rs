@@ -95,12 +95,13 @@ pub(super) fn exists(name: &str) -> bool {
     find(name).is_some()
 }
 
-pub(super) async fn call(app: App, caller: Caller, call: Call) -> Answer {
-    let Some(run) = find(&call.name) else { return super::failure("there is no such tool".into()) };
+/// Fails only for a call that is another node's.
+pub(super) async fn call(app: App, caller: Caller, call: Call) -> Result<Answer> {
+    let Some(run) = find(&call.name) else { return Ok(super::failure("there is no such tool".into())) };
     let (lapse, mut visit) = (caller.lapse(), Visit { app, caller, entered: None });
     let result = tokio::select! {
         result = run(&mut visit, call.arguments.unwrap_or_default().into()) => result,
-        () = lapse.happened() => return super::failure("the API key has ended".into()),
+        () = lapse.happened() => return Ok(super::failure("the API key has ended".into())),
     };
     // Only now, since the call itself may have woken the sandbox and found its memory gone.
     let news = match visit.entered {
@@ -110,8 +111,9 @@ pub(super) async fn call(app: App, caller: Caller, call: Call) -> Answer {
     };
     let content = |text: String| news.into_iter().chain([text]).map(ContentBlock::text).collect();
     match result {
-        Ok(text) => Answer::success(content(text)),
-        Err(refusal) => Answer::error(content(refusal.message)),
+        Ok(text) => Ok(Answer::success(content(text))),
+        Err(refusal) if refusal.elsewhere().is_some() => Err(refusal),
+        Err(refusal) => Ok(Answer::error(content(refusal.message))),
     }
 }
 

@@ -119,7 +119,7 @@ async fn create_key(
 ) -> Result<(StatusCode, Json<ApiKey>)> {
     let role = match (request.role, request.sandbox) {
         (None | Some(Role::Sandbox), Some(sandbox)) => {
-            model::Role::Sandbox(app.engine.sandbox(&caller, &sandbox).await?.id())
+            model::Role::Sandbox(app.engine.sandbox_on_any_node(&caller, &sandbox).await?.id())
         }
         (Some(Role::Sandbox), None) | (_, Some(_)) => {
             return Err(Refusal::invalid("a key names a sandbox if, and only if, its role is sandbox"));

@@ -2,6 +2,7 @@
 
 mod egress;
 mod id;
+mod member;
 mod mount;
 mod operation;
 mod sandbox;
@@ -20,6 +21,7 @@ pub use self::id::{
     BuildId, CommandId, InvalidId, KeyId, NodeId, SandboxId, SecretId, SnapshotId, SubvolumeId, TeamId,
     VolumeId,
 };
+pub use self::member::*;
 pub use self::mount::*;
 pub use self::operation::*;
 pub use self::sandbox::*;
@@ -101,6 +103,8 @@ pub enum EventKind {
     Downloaded,
     /// Taken over from the store, without its files so far.
     Recovered,
+    /// Another node of the cluster has it from here on.
+    Moved,
     /// Another server has taken it over.
     Superseded,
     SavesBehind,

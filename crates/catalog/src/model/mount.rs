@@ -12,6 +12,9 @@ pub struct Volume {
     pub id: VolumeId,
     pub team: TeamId,
     pub node: NodeId,
+    /// Rises when another node takes the volume over.
+    #[serde(default)]
+    pub generation: u32,
     pub name: String,
     /// After a recovery it is not in the pool until it is first used.
     pub disk: SubvolumeId,

@@ -42,6 +42,9 @@ pub struct Sandbox {
     pub dump_failure: Option<String>,
     /// Also the intent: it is written before the kernel is changed, and a restarted server completes it.
     pub state: State,
+    /// Set in a cluster for one that ought to be running, as between two nodes. Its node wakes it as soon as it can.
+    #[serde(default)]
+    pub resumes: bool,
     /// Why the sandbox is in this state.
     pub reason: Reason,
     pub resources: Resources,
@@ -95,6 +98,10 @@ impl Sandbox {
                 .flatten()
                 .min(),
         }
+    }
+
+    pub fn counts_as_running(&self) -> bool {
+        self.state == State::Running || self.resumes
     }
 
     /// While the deadline applies.
@@ -286,6 +293,10 @@ pub enum Reason {
     MemoryPressure,
     /// Another sandbox needed its place.
     HostFull,
+    /// Its node is stopping.
+    Drain,
+    /// A volume that it mounts is in use on another node.
+    Volume,
     /// Another sandbox of its team needed its share of the quota of memory.
     Quota,
     Quarantine,

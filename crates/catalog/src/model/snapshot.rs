@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Egress, Mount, NodeId, Profile, RequestKey, Resources, SandboxId, Services, Size, SnapshotId, Span,
-    SubvolumeId, TeamId,
+    Egress, Mount, NodeId, Profile, RequestKey, Resources, Sandbox, SandboxId, Services, Size, SnapshotId,
+    Span, SubvolumeId, TeamId,
 };
 
 /// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
@@ -70,6 +70,37 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Of the sandbox as it is now, whose files take `used`. It has no name, and does not expire.
+    pub fn of(record: &Sandbox, disk: SubvolumeId, memory: Option<MemoryImage>, used: Size) -> Self {
+        let (now, (egress, mounts)) = (Timestamp::now(), record.reach(&record.mounts));
+        Self {
+            id: SnapshotId::random(),
+            team: record.team.clone(),
+            node: record.node.clone(),
+            name: None,
+            sandbox: record.id.clone(),
+            is_undo: false,
+            template: record.template,
+            template_name: record.template_name.clone(),
+            profile: record.profile.clone(),
+            docker: record.docker,
+            mounts,
+            egress,
+            ancestors: record.descent(),
+            footprint: Size(used.0 + memory.as_ref().map_or(0, |image| image.size.0)),
+            disk,
+            memory,
+            resources: record.resources,
+            services: record.services.clone(),
+            leave_out: record.saving.leave_out.clone(),
+            sealed_env: record.sealed_env.clone(),
+            spans: record.spans_up_to(now),
+            request: None,
+            created_at: now,
+            expires_at: None,
+        }
+    }
+
     pub fn subvolumes(&self) -> impl Iterator<Item = SubvolumeId> + use<> {
         [self.disk].into_iter().chain(self.memory.as_ref().map(|image| image.id))
     }

@@ -4,7 +4,7 @@ use hibernal_protocol::Env;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BuildId, Services, Size, SubvolumeId, TeamId};
+use super::{BuildId, NodeId, Services, Size, SubvolumeId, TeamId};
 
 pub const DEFAULT_TAG: &str = "default";
 
@@ -55,6 +55,8 @@ pub struct Tag {
 pub struct Build {
     pub id: BuildId,
     pub team: TeamId,
+    /// Where it runs.
+    pub node: Option<NodeId>,
     pub name: String,
     pub tags: Vec<String>,
     pub cpus: Option<u32>,

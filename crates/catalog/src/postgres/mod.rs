@@ -40,6 +40,7 @@ const PARAMETERS: [&str; 11] = [
 pub struct Database {
     options: AnyConnectOptions,
     place: String,
+    is_shared: bool,
 }
 
 impl FromStr for Database {
@@ -62,7 +63,11 @@ impl FromStr for Database {
         let parsed: PgConnectOptions = url.parse().context(form)?;
         let host = parsed.get_socket().map_or(parsed.get_host().into(), |path| path.to_string_lossy());
         let name = parsed.get_database().unwrap_or(parsed.get_username());
-        Ok(Self { options: url.parse()?, place: format!("{name} on {host}:{}", parsed.get_port()) })
+        Ok(Self {
+            options: url.parse()?,
+            place: format!("{name} on {host}:{}", parsed.get_port()),
+            is_shared: false,
+        })
     }
 }
 
@@ -79,6 +84,11 @@ impl fmt::Debug for Database {
 }
 
 impl Database {
+    /// For a node of a cluster.
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+
     /// With its format brought up to date.
     pub(crate) async fn connect(&self) -> Result<AnyPool> {
         sqlx::any::install_default_drivers();
@@ -117,7 +127,9 @@ impl Database {
         let found = found.unwrap_or_default();
         let starts = found.starts + 1;
         let serial = Serial::write(directory, Counts { starts, ..found }).await?;
-        let start = query("UPDATE writers SET starts = $2 WHERE node = $1").bind(node.as_str()).bind(starts);
+        let start = query("UPDATE writers SET starts = $2, is_fenced = 0 WHERE node = $1")
+            .bind(node.as_str())
+            .bind(starts);
         start.execute(&mut *transaction).await?;
         transaction.commit().await?;
         Ok((pool, Session::new(self.options.clone(), node.clone(), serial)))
@@ -125,16 +137,21 @@ impl Database {
 
     /// Gives the node a row, which is locked until the transaction ends. Returns what it held, if it was there before.
     pub(crate) async fn enrol(&self, db: &mut AnyConnection, node: &NodeId) -> Result<Option<Counts>> {
-        query("LOCK TABLE writers").execute(&mut *db).await?;
-        let writers: Vec<(String, i64, i64)> =
-            query_as("SELECT node, starts, commits FROM writers").fetch_all(&mut *db).await?;
-        ensure!(
-            writers.iter().all(|(other, ..)| other == node.as_str()),
-            "{self} holds another server's catalog; give this one a database of its own"
-        );
-        let enrol =
-            query("INSERT INTO writers (node, starts, commits) VALUES ($1, 0, 0) ON CONFLICT DO NOTHING");
-        enrol.bind(node.as_str()).execute(db).await?;
-        Ok(writers.first().map(|&(_, starts, commits)| Counts { starts, commits }))
+        if !self.is_shared {
+            query("LOCK TABLE writers").execute(&mut *db).await?;
+            let is_cluster = query("SELECT node FROM members").fetch_optional(&mut *db).await?.is_some();
+            ensure!(!is_cluster, "{self} holds a cluster's catalog; join that with --cluster");
+            let other = query("SELECT node FROM writers WHERE node <> $1").bind(node.as_str());
+            ensure!(
+                other.fetch_optional(&mut *db).await?.is_none(),
+                "{self} holds another server's catalog; give this one a database of its own"
+            );
+        }
+        let own =
+            query_as("SELECT starts, commits FROM writers WHERE node = $1 FOR UPDATE").bind(node.as_str());
+        let found = own.fetch_optional(&mut *db).await?.map(|(starts, commits)| Counts { starts, commits });
+        let enrol = "INSERT INTO writers (node, starts, commits, is_fenced) VALUES ($1, 0, 0, 0) ON CONFLICT DO NOTHING";
+        query(enrol).bind(node.as_str()).execute(db).await?;
+        Ok(found)
     }
 }

@@ -1,7 +1,7 @@
 //! Writing to a database that can go away at any moment.
 //!
-//! Every transaction begins by counting itself in the node's row of `writers`. So a process that another has replaced
-//! can commit nothing, and after a lost connection the count tells whether the last transaction was committed.
+//! Every transaction begins by counting itself in the node's row of `writers`. So a process that another has replaced,
+//! or whose cluster has given it up, can commit nothing, and after a lost connection the count tells whether the last transaction was committed.
 
 use std::time::Duration;
 
@@ -68,7 +68,7 @@ impl Session {
     async fn stage(&mut self, changes: &[&Change]) -> Result<()> {
         self.execute("BEGIN").await?;
         let count = query(
-            "UPDATE writers SET commits = commits + 1 WHERE node = $1 AND starts = $2 AND commits = $3",
+            "UPDATE writers SET commits = commits + 1 WHERE node = $1 AND starts = $2 AND commits = $3 AND is_fenced = 0",
         );
         let count = count
             .bind(self.node.to_string())
@@ -87,7 +87,9 @@ impl Session {
     /// Whether the transaction that was in doubt has been committed. The lock waits for it to end.
     async fn reconnect(&mut self) -> Result<bool> {
         let mut connection = connect(&self.options).await?;
-        let count = query_scalar("SELECT commits FROM writers WHERE node = $1 AND starts = $2 FOR UPDATE");
+        let count = query_scalar(
+            "SELECT commits FROM writers WHERE node = $1 AND starts = $2 AND is_fenced = 0 FOR UPDATE",
+        );
         let count =
             count.bind(self.node.as_str()).bind(self.serial.counts.starts).fetch_optional(&mut connection);
         let was_committed =

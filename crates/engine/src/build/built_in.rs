@@ -93,7 +93,7 @@ impl Drop for Group {
 }
 
 /// The base template comes from Debian's packages alone, so that a server needs no registry.
-async fn bootstrap(engine: &Engine, running @ Running { build, log, .. }: &Running) -> Result<()> {
+async fn bootstrap(engine: &Arc<Engine>, running @ Running { build, log, .. }: &Running) -> Result<()> {
     log.begin("base", "Debian, with debootstrap");
     let packed = async {
         let scratch = tempfile::tempdir_in(engine.settings.data_directory.join(SCRATCH))?;

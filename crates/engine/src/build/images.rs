@@ -41,6 +41,7 @@ impl Engine {
         archive: impl AsyncRead + Send + 'static,
     ) -> Result<(Tag, Template)> {
         let (name, tags) = self.admit_name(&caller.team, reference, Vec::new()).await?;
+        self.require_open()?;
         self.require_room().await?;
         let (engine, team) = (self.clone(), caller.team.clone());
         self.finish(async move {

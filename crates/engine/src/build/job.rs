@@ -275,8 +275,8 @@ impl Job<'_> {
         }
         let mut known = engine.catalog.templates(&build.team).await?.into_iter();
         let template = match known.find(|template| template.recipe == recipe).filter(|_| !state.skips_cache) {
-            Some(template) => template,
-            None => {
+            Some(template) if engine.holds(template.id).await? => template,
+            _ => {
                 let copy = engine.copy(tree, Kind::Template).await?;
                 let size = Size(engine.with_pool(move |pool| pool.size_of(tree.0)).await?);
                 engine.add_template(copy, size, &build.team, &build.name, own, recipe).await?

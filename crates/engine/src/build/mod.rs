@@ -26,7 +26,7 @@ pub use self::built_in::{BASE_TEMPLATE, DOCKER_TEMPLATE, INTERPRETER_PORTS, is_b
 pub use self::first_use::is_interpreter_image;
 use self::log::Log;
 use crate::locks::Locks;
-use crate::model::{Build, BuildId, BuildState, LogLine, TeamId};
+use crate::model::{Build, BuildId, BuildState, LogLine, NodeId, TeamId};
 use crate::{Caller, Engine, Error, ErrorKind, Result, WantedResources};
 
 const MAX_DESCRIPTION: usize = 64 << 10;
@@ -119,6 +119,7 @@ impl Engine {
         resources: WantedResources,
         description: serde_json::Value,
     ) -> Result<Build> {
+        self.require_builder(&caller.team)?;
         crate::admission::require(description.to_string().len() <= MAX_DESCRIPTION, || {
             format!("a template's settings have at most {} KiB", MAX_DESCRIPTION >> 10)
         })?;
@@ -130,6 +131,7 @@ impl Engine {
         let build = Build {
             id: BuildId::random(),
             team: team.clone(),
+            node: Some(self.node.clone()),
             name,
             tags,
             cpus,
@@ -170,7 +172,12 @@ impl Engine {
                 ));
             }
             engine.require_room().await?;
-            let build = Build { state: BuildState::Building, changed_at: Timestamp::now(), ..build };
+            let build = Build {
+                state: BuildState::Building,
+                node: Some(engine.node.clone()),
+                changed_at: Timestamp::now(),
+                ..build
+            };
             let running = Running {
                 build,
                 log: Log::default(),
@@ -179,7 +186,11 @@ impl Engine {
             };
             let running = Arc::new(running);
             engine.builds.running.lock().insert(running.build.id.clone(), running.clone());
-            engine.tasks.spawn(engine.clone().see_through(caller, running.clone(), work));
+            // So that a template which it needs is built here too.
+            engine.tasks.spawn(crate::after_hops(
+                crate::cluster::SETTLED,
+                engine.clone().see_through(caller, running.clone(), work),
+            ));
             Ok(running)
         };
         launch.boxed()
@@ -217,6 +228,25 @@ impl Engine {
     }
 
     pub async fn build(&self, caller: &Caller, id: &str) -> Result<Build> {
+        let build = self.build_on_any_node(caller, id).await?;
+        let is_open = matches!(build.state, BuildState::Waiting | BuildState::Building);
+        if is_open && let Some(node) = self.other_builder(&build).await? {
+            self.require_node(&node)?;
+        }
+        Ok(build)
+    }
+
+    /// Its node, if that is another and has been serving since before the build's last change.
+    async fn other_builder(&self, build: &Build) -> Result<Option<NodeId>> {
+        let (Some(cluster), Some(node)) = (&self.cluster, build.node.as_ref().filter(|it| **it != self.node))
+        else {
+            return Ok(None);
+        };
+        self.read_members(cluster).await?;
+        Ok(cluster.member(node).filter(|it| it.is_serving() && it.life <= build.changed_at).map(|it| it.node))
+    }
+
+    async fn build_on_any_node(&self, caller: &Caller, id: &str) -> Result<Build> {
         // In this order, since a build is recorded as ended before it stops being known to run.
         if let Some(running) = self.builds.find(id).filter(|running| running.build.team == caller.team) {
             return Ok(running.build.clone());
@@ -227,7 +257,10 @@ impl Engine {
             // It may have begun and ended since the first look.
             build = self.catalog.build(&caller.team, id).await?.ok_or_else(missing)?;
         }
-        if build.state == BuildState::Building && self.builds.find(id).is_none() {
+        if build.state == BuildState::Building
+            && self.builds.find(id).is_none()
+            && self.other_builder(&build).await?.is_none()
+        {
             build.state =
                 BuildState::Failed { step: None, message: "the server stopped during the build".into() };
         }
@@ -240,7 +273,7 @@ impl Engine {
         for build in
             all.iter_mut().filter(|build| matches!(build.state, BuildState::Waiting | BuildState::Building))
         {
-            *build = self.build(caller, build.id.as_str()).await?;
+            *build = self.build_on_any_node(caller, build.id.as_str()).await?;
         }
         Ok(all)
     }

@@ -90,6 +90,7 @@ impl Engine {
     }
 
     pub async fn has_build_files(&self, caller: &Caller, hash: &str) -> Result<bool> {
+        self.require_builder(&caller.team)?;
         Ok(self.cached(&files_key(&caller.team, hash)).await?.is_some())
     }
 
@@ -100,6 +101,7 @@ impl Engine {
         hash: &str,
         archive: impl AsyncRead + Send + 'static,
     ) -> Result<()> {
+        self.require_builder(team)?;
         self.require_room().await?;
         let (engine, key) = (self.clone(), files_key(team, hash));
         self.finish(async move {

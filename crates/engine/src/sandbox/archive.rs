@@ -52,14 +52,8 @@ impl Sandbox {
         }
         // It stays in the pool.
         commit.trees.remove(store::TEMPLATE);
-        let mut checker = store.checker(&subject.team, Arc::default());
-        if let Err(error) = unless(&engine.stopping, checker.check(&commit)).await {
-            if matches!(error, hibernal_store::Error::Damaged(_)) {
-                engine.save_afresh(&subject, before.subvolumes()).await?;
-            }
-            let error = Error::from(error);
-            return Err(Error { message: format!("the sandbox stays in the pool: {error}"), ..error });
-        }
+        let verified = engine.read_back(&subject, &commit, before.subvolumes()).await;
+        verified.map_err(|error| error.context("the sandbox stays in the pool"))?;
         crash::point("archive.verified");
         self.transition(move |turn| async move {
             let (engine, record) = (&turn.engine, turn.draft()?);

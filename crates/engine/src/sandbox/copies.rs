@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::{self, require};
-use crate::model::{Event, EventKind, MemoryImage, Reason, RequestKey, Size, Snapshot, SnapshotId, State};
+use crate::model::{Event, EventKind, MemoryImage, Reason, RequestKey, Size, Snapshot, State};
 use crate::snapshots::Seed;
 use crate::subvolumes::Scratch;
 use crate::{Error, ErrorKind, Keyed, NewSandbox, Result, Usage, WantedResources, Worker, crash};
@@ -259,33 +259,13 @@ impl Turn {
             State::Archived => engine.stand_in_for(record.disk).await?,
             _ => engine.copy(record.disk, Kind::Snapshot).await?,
         };
-        let (now, (egress, mounts)) = (Timestamp::now(), record.reach(&record.mounts));
-        let footprint = Size(self.disk_used().await?.0 + memory.as_ref().map_or(0, |image| image.size.0));
+        let plain = Snapshot::of(&record, disk.id, memory, self.disk_used().await?);
         let snapshot = Snapshot {
-            id: SnapshotId::random(),
-            team: record.team.clone(),
-            node: record.node.clone(),
             name: new.name,
-            sandbox: record.id.clone(),
             is_undo: matches!(purpose, Purpose::Undo),
-            template: record.template,
-            template_name: record.template_name.clone(),
-            profile: record.profile.clone(),
-            docker: record.docker,
-            mounts,
-            egress,
-            ancestors: record.descent(),
-            footprint,
-            disk: disk.id,
-            memory,
-            resources: record.resources,
-            services: record.services.clone(),
-            leave_out: record.saving.leave_out.clone(),
-            sealed_env: record.sealed_env.clone(),
-            spans: record.spans_up_to(now),
             request: if let Purpose::Asked(request) = purpose { request } else { None },
-            created_at: now,
-            expires_at: new.expires_after.map(|span| now + span),
+            expires_at: new.expires_after.map(|span| plain.created_at + span),
+            ..plain
         };
         let event = self.attribute(Event::now(EventKind::Snapshotted, Reason::Requested).about(&snapshot.id));
         let mut changes = vec![

@@ -1,5 +1,6 @@
 //! Deadlines, removal, and bringing a removed sandbox back.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -10,8 +11,9 @@ use jiff::Timestamp;
 use super::Sandbox;
 use super::turn::Turn;
 use crate::admission::from_now;
-use crate::model::{self, Deadline, DeadlineAction, Depth, Event, EventKind, Reason, State};
-use crate::{Error, ErrorKind, Result, Usage, crash};
+use crate::cluster::Note;
+use crate::model::{self, Deadline, DeadlineAction, Depth, Event, EventKind, Reason, SandboxId, State};
+use crate::{Engine, Error, ErrorKind, Result, Usage, crash};
 
 /// How long the record of a purged sandbox is kept.
 const EPITAPH: Duration = Duration::from_hours(7 * 24);
@@ -90,16 +92,6 @@ impl Sandbox {
         .await
     }
 
-    /// For a worker. It may have workers of its own, hence the box.
-    pub(crate) fn dismiss(self) -> BoxFuture<'static, Result<()>> {
-        self.cell.cancel_dump();
-        async move {
-            let turn = self.turn().await;
-            if turn.record().state.is_present() { turn.purge(Reason::ParentEnded).await } else { Ok(()) }
-        }
-        .boxed()
-    }
-
     pub(crate) async fn act_if_due(&self) -> Result<()> {
         self.cell.cancel_dump();
         self.transition(|turn| async move {
@@ -125,6 +117,28 @@ impl Sandbox {
             }
         })
         .await
+    }
+}
+
+impl Engine {
+    /// It may have workers of its own, hence the box.
+    pub(crate) fn dismiss_worker<'a>(self: &'a Arc<Self>, id: &'a SandboxId) -> BoxFuture<'a, Result<()>> {
+        let dismiss = async move {
+            let worker = match self.peek(id).await {
+                Err(error) if error.kind == ErrorKind::NoSandbox => return Ok(()),
+                found => found?,
+            };
+            worker.cell.cancel_dump();
+            let (turn, node) = (worker.turn().await, &worker.record().node);
+            if *node != self.node {
+                self.catalog.commit(vec![Note::Dismiss(id.clone()).to(node)?]).await?;
+                self.nudge(|member| member.node == *node).await;
+            } else if turn.record().state.is_present() {
+                turn.purge(Reason::ParentEnded).await?;
+            }
+            Ok(())
+        };
+        dismiss.boxed()
     }
 }
 
@@ -157,7 +171,7 @@ impl Turn {
     }
 
     pub(super) async fn dismiss_workers(&self) -> Result<()> {
-        let dismiss = async |id| self.engine.load(&id).await?.dismiss().await;
+        let dismiss = async |id| self.engine.dismiss_worker(&id).await;
         join_all(self.engine.catalog.workers(&self.id()).await?.into_iter().map(dismiss))
             .await
             .into_iter()

@@ -33,9 +33,20 @@ impl Sandbox {
                 let record = sandbox.engine.catalog.sandbox(&sandbox.id()).await?;
                 ready = sandbox.events(after, MAX_PAGE).await?.into();
                 if ready.is_empty()
-                    && record.is_none_or(|record| matches!(record.state, State::Purged { .. }))
+                    && record.as_ref().is_none_or(|record| matches!(record.state, State::Purged { .. }))
                 {
                     return Ok(None);
+                }
+                if ready.is_empty() {
+                    sandbox
+                        .engine
+                        .require_node(&record.map_or_else(|| sandbox.record().node.clone(), |it| it.node))
+                        .map_err(|_| {
+                            Error::new(
+                                ErrorKind::Unavailable,
+                                "the sandbox has moved to another node; ask again",
+                            )
+                        })?;
                 }
                 let id = sandbox.id();
                 // Having fallen behind is a reason to look too.

@@ -11,6 +11,7 @@ mod export;
 mod files;
 mod idle;
 mod journal;
+mod moving;
 mod network;
 mod operations;
 mod output;
@@ -217,7 +218,7 @@ impl Sandbox {
 
     /// For calls that only ask how things stand, and so do not keep the sandbox awake.
     async fn guest_for_polling(&self) -> Result<Guest> {
-        self.require_not_quarantined()?;
+        self.require_not_quarantined().and(self.engine.require_tenure())?;
         if let Some(guest) = self.through.clone().or_else(|| self.connected_guest()) {
             return Ok(guest);
         }
@@ -226,6 +227,6 @@ impl Sandbox {
             false if self.cell.is_dumping() => self.require_running()?,
             false => {}
         }
-        self.transition(|turn| async move { turn.wake_for_access().await }).await
+        self.here_or_elsewhere(self.transition(|turn| async move { turn.wake_for_access().await })).await
     }
 }

@@ -163,7 +163,7 @@ impl Sandbox {
                 Err(Error::invalid(format!("{text:?} is no snapshot, save or time; {TIMES}")))
             }
             Point::Snapshot(reference) => {
-                engine.seed_of_snapshot(engine.snapshot_of(&record.team, &reference).await?)
+                engine.seed_of_snapshot(engine.snapshot_of(&record.team, &reference).await?).await
             }
             Point::Save(_) | Point::Time(_) => self.seed_of_save(point).await,
             Point::Now => Err(Error::invalid("name a snapshot, a save, a time, or \"template\"")),

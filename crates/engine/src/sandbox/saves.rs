@@ -16,8 +16,8 @@ use crate::{Engine, Error, ErrorKind, Result, SaveId};
 pub struct Saving {
     /// The newest save of the disk that the sandbox has now.
     pub last: Option<SaveId>,
-    /// The age of the oldest write that is not in the store.
-    pub lag: Duration,
+    /// The age of the oldest write that is not in the store. Only the sandbox's own node knows it.
+    pub lag: Option<Duration>,
     pub failure: Option<String>,
     /// Whether the workload stands still until the store catches up.
     pub is_held: bool,
@@ -38,7 +38,7 @@ impl Engine {
             last: stored
                 .filter(|stored| Some(&stored.address.subject) == subject.as_ref())
                 .map(|stored| stored.address.save),
-            lag: self.saver.lag_of(record).unwrap_or_default(),
+            lag: (record.node == self.node).then(|| self.saver.lag_of(record).unwrap_or_default()),
             failure: self.saver.failure_of(record),
             is_held: cell.as_ref().and_then(|cell| cell.live()).is_some_and(|live| live.gate.is_held()),
             download: cell.and_then(|cell| cell.download.lock().as_ref().map(|(progress, _)| progress.get())),

@@ -15,6 +15,9 @@ use crate::{Error, ErrorKind, Result, crash, docker};
 impl Sandbox {
     /// Returns once that depth is reached. False if the sandbox already slept at least that deeply.
     pub async fn pause(&self, depth: Depth) -> Result<bool> {
+        if self.record().resumes {
+            self.transition(|turn| async move { turn.set_resumes(false).await }).await?;
+        }
         if depth == Depth::Archived {
             return self.archive(Reason::Requested).await;
         }
@@ -83,14 +86,15 @@ impl Turn {
     }
 
     /// Records what would be lost with the instance.
-    async fn take_leave(&self, live: &Live) -> Result<()> {
+    pub(super) async fn take_leave(&self, live: &Live) -> Result<()> {
         journal::drain(self, live).await;
         self.tell_of_oom_kills().await
     }
 
     async fn freeze(&self, record: model::Sandbox, reason: Reason) -> Result<()> {
         let live = self.require_live()?;
-        let frozen = model::Sandbox { state: State::Frozen, ..record.clone() };
+        let frozen =
+            model::Sandbox { state: State::Frozen, resumes: reason == Reason::Drain, ..record.clone() };
         self.announce(frozen, Event::now(EventKind::Frozen, reason)).await?;
         crash::point("pause.recorded");
         if let Err(error) = live.gate.freeze().await {

@@ -132,7 +132,7 @@ impl Engine {
         matches: impl Fn(&str) -> bool,
     ) -> Result<Option<Sandbox>> {
         // Any stranger can ask for a search of all, so those get one core between them.
-        let _alone = if named.is_none() { Some(self.teams.searching.lock().await) } else { None };
+        let alone = if named.is_none() { Some(self.teams.searching.lock().await) } else { None };
         let callers = self.callers();
         let token_of = |record: &model::Sandbox| {
             let (purpose, own) =
@@ -143,13 +143,20 @@ impl Engine {
         let cells = named.as_ref().map_or_else(|| self.registry.cells(), |named| vec![named.cell.clone()]);
         let mut found =
             tokio::task::block_in_place(|| cells.iter().find_map(|cell| token_of(&cell.record())));
-        for state in [StateKind::Hibernated, StateKind::Stopped, StateKind::Archived] {
+        let others = self.cluster.iter().flat_map(|cluster| cluster.members()).map(|member| member.node);
+        let others = others
+            .filter(|node| *node != self.node)
+            .flat_map(|node| StateKind::PRESENT.map(|it| (node.clone(), it)));
+        let own = [StateKind::Hibernated, StateKind::Stopped, StateKind::Archived]
+            .map(|state| (self.node.clone(), state));
+        for (node, state) in own.into_iter().chain(others).collect::<Vec<_>>() {
             if found.is_none() && named.is_none() {
-                let records = self.catalog.sandboxes_in(&self.node, state).await?;
+                let records = self.catalog.sandboxes_in(&node, state).await?;
                 found = tokio::task::block_in_place(|| records.iter().find_map(token_of));
             }
         }
         let Some((id, token)) = found else { return Ok(None) };
-        Ok(self.load(&id).await?.opened_with(Token::Access, &token))
+        drop(alone);
+        Ok(self.sandbox_of_any_team(id.as_str()).await?.opened_with(Token::Access, &token))
     }
 }

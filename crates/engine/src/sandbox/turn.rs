@@ -65,6 +65,11 @@ impl Sandbox {
 }
 
 impl Turn {
+    /// The sandbox may have gone to another node while this turn was waited for.
+    pub(super) fn present_record(&self) -> Result<Arc<model::Sandbox>> {
+        self.require_own().and_then(|()| self.sandbox.present_record())
+    }
+
     pub(super) fn draft(&self) -> Result<model::Sandbox> {
         Ok((*self.present_record()?).clone())
     }
@@ -73,6 +78,7 @@ impl Turn {
     /// are kept, and those that it no longer names are given up; a disk is for the caller to dispose of, once
     /// nothing runs on it.
     pub(super) async fn save(&self, record: model::Sandbox, mut changes: Vec<Change>) -> Result<()> {
+        self.require_own()?;
         let (record, before) = (Arc::new(record), self.record());
         let missing_from = |one: &model::Sandbox, other: &model::Sandbox| {
             other.subvolumes().into_iter().filter(|id| !one.subvolumes().contains(id)).collect::<Vec<_>>()
@@ -118,6 +124,7 @@ impl Turn {
         }
         let is_asleep = StateKind::ASLEEP.contains(&record.state.kind());
         record.asleep_since = record.asleep_since.or(Some(at)).filter(|_| is_asleep);
+        record.resumes &= is_asleep;
         record.memory.take_if(|_| !matches!(record.state, State::Hibernated | State::Archived));
         if !record.state.has_processes() {
             record.oom_kills = 0;

@@ -34,7 +34,7 @@ impl Sandbox {
     /// False if the sandbox was running already.
     pub async fn resume(&self, options: Resume) -> Result<bool> {
         self.cell.cancel_dump();
-        self.transition(move |turn| async move {
+        let resume = self.transition(move |turn| async move {
             turn.require_not_quarantined()?;
             let may_manage = turn.caller.as_ref().map_or(Ok(()), |_| turn.require(crate::Right::Manage));
             // The SDKs send a timeout unasked, and a short one would remove the sandbox.
@@ -61,13 +61,14 @@ impl Sandbox {
                 turn.save(record, Vec::new()).await?;
             }
             Ok(false)
-        })
-        .await
+        });
+        self.here_or_elsewhere(resume).await
     }
 
     pub fn wakes_on_access(&self) -> bool {
         let record = self.record();
         match record.wake {
+            _ if record.resumes => true,
             Wake::Never => false,
             Wake::IfMemoryKept => record.state == State::Frozen || record.memory.is_some(),
             Wake::Always => true,
@@ -155,14 +156,20 @@ impl Turn {
     pub(super) async fn wake(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
         self.require_not_superseded().and(self.require_not_quarantined())?;
         let (began, from) = (Instant::now(), self.record().state.kind());
-        self.admit_wake().await?;
-        let woken = self.wake_admitted(until, reason).await;
+        let (until, was_owed) = (until.max(self.kept_deadline()), self.record().resumes);
+        let woken = async {
+            self.admit_wake().await?;
+            self.wake_admitted(until, reason).await
+        };
+        let woken = woken.await;
         self.cell.is_waking.store(false, Ordering::Release);
+        self.set_resumes(was_owed && woken.is_err()).await?;
         woken.inspect(|_| self.engine.telemetry.note_wake(from, began))
     }
 
     async fn admit_wake(&self) -> Result<()> {
         let (engine, record) = (&self.engine, self.record());
+        engine.require_ready()?;
         let mut more = Usage::of_waking(record.resources);
         if record.state == State::Frozen {
             more.memory = Default::default();
@@ -170,12 +177,21 @@ impl Turn {
             engine.free_team_memory(&record.team, more.memory).await;
             engine.find_memory().await?;
         }
-        let _admitted = (engine.admit_more(&record.team, more).await?, engine.find_place().await?);
+        // One that ought to be running counts as running already.
+        let more = if record.resumes { Usage::default() } else { more };
+        let (within_quota, _place) =
+            (engine.admit_more(&record.team, more).await?, engine.find_place().await?);
         self.cell.is_waking.store(true, Ordering::Release);
-        Ok(())
+        // So does this one from here on, for the other nodes.
+        if within_quota.is_some() && engine.cluster.is_some() { self.set_resumes(true).await } else { Ok(()) }
     }
 
     pub(super) async fn wake_admitted(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
+        // A store that is away must not cost the sandbox its memory. And one that has to move need not be fetched.
+        for (id, _) in self.record().volumes().filter(|_| self.record().state != State::Frozen) {
+            let fetched = self.engine.fetch_volume(id).await.map(drop);
+            fetched.or_else(|error| if error.kind == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
+        }
         self.download().await?;
         let live = self.cell.live().filter(|live| live.instance.is_alive());
         match (self.record().state, live) {
@@ -195,14 +211,6 @@ impl Turn {
             _ => self.halt().await?,
         }
         let (plan, rules) = (self.engine.plan(&self.record()), self.engine.rules(&self.record())?);
-        // A store that is away must not cost the sandbox its memory.
-        for (id, _) in self.record().volumes() {
-            self.engine
-                .fetch_volume(id)
-                .await
-                .map(drop)
-                .or_else(|error| if error.kind == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
-        }
         let restored = match self.record().memory.clone() {
             Some(image) => {
                 self.engine.await_buckets(&self.record()).await?;

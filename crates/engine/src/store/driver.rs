@@ -68,7 +68,7 @@ impl Engine {
     async fn look_at_backlog(self: &Arc<Self>) {
         let marked: Vec<_> = self.saver.ledgers.lock().keys().cloned().collect();
         for subject in marked.iter().filter(|subject| subject.kind == SubjectKind::Sandbox) {
-            if let Ok(sandbox) = self.sandbox_of_any_team(&subject.id).await {
+            if let Ok(sandbox) = self.load_named(&subject.id).await {
                 self.look_at(subject, &sandbox).await;
             }
         }
@@ -90,7 +90,9 @@ impl Engine {
                 drop(self.save_now(subject, Care::Usual).await);
             },
         );
-        drop(tokio::time::timeout(PATIENCE_AT_STOP, saves).await);
+        // A node may never come back, and Kubernetes has its own limit.
+        let patience = if self.cluster.is_some() { Duration::MAX } else { PATIENCE_AT_STOP };
+        drop(tokio::time::timeout(patience, saves).await);
     }
 
     /// The sandboxes whose files can change.

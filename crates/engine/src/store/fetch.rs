@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, TemplateChange};
 use hibernal_disk::{Kind, Pool};
 use hibernal_store::{Address, Commit, unless};
 use tokio::task::block_in_place;
@@ -117,6 +117,12 @@ impl Fetch<'_> {
             return Ok(());
         }
         let stored = engine.require_stored(id).await?;
+        if kind == Kind::Template {
+            engine
+                .catalog
+                .commit(vec![Change::Templates(TemplateChange::AddCopy(engine.node.clone(), id))])
+                .await?;
+        }
         let reader = engine.saver.store()?.reader(&stored.address.subject.team);
         if let Some(guest) = stored.guest {
             let program = unless(self.cancelled, reader.blob(guest)).await?;
@@ -146,6 +152,10 @@ impl Fetch<'_> {
             Ok(pool.files(id.0)?.version()?)
         });
         let version = filled.and(sealed.await)?;
+        // It never changes, and its row is every node's.
+        if kind == Kind::Template {
+            return Ok(());
+        }
         // A newer commit may have taken the tree over meanwhile, and the old one is then about to go.
         let now = engine.stored(id).await?.filter(|now| now.saved.tree == stored.saved.tree);
         let mut stored = now.unwrap_or(stored);

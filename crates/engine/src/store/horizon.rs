@@ -26,6 +26,9 @@ impl Engine {
 
     /// Call it before the first save of a subject that an earlier generation may have saved.
     pub(super) async fn require_no_later_self(&self, subject: &Subject) -> Result<()> {
+        if self.cluster.is_some() {
+            return Ok(());
+        }
         let store = self.saver.store()?;
         let (saves, log) =
             unless(&self.stopping, try_join(store.history(subject), store.log(subject))).await?;

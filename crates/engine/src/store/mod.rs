@@ -6,6 +6,7 @@
 mod definition;
 mod driver;
 mod fetch;
+mod head;
 mod horizon;
 mod ledger;
 mod operations;
@@ -32,12 +33,14 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 
 pub(crate) use self::definition::*;
+pub(crate) use self::head::{Head, abandon, rehome_volume};
 use self::ledger::Ledger;
 pub(crate) use self::pass::Care;
 pub use self::recover::{Recover, Recovered, RecoveredSandbox};
 use self::standing::Membership;
 pub use self::standing::Standing;
 pub use self::verify::{Damaged, Verified};
+pub(crate) use self::volumes::renamed;
 use crate::locks::Locks;
 use crate::model::{self, NodeId, SaveSettings, SubvolumeId};
 use crate::{Engine, Error, ErrorKind, Result, StoreSettings, admission};
@@ -103,7 +106,7 @@ impl Saver {
         anyhow::ensure!(!settings.encrypts || settings.url.is_some(), "--encrypt-store needs --store");
         let open = |url| Store::open(url, OWNERS, settings.grace, key);
         let store = settings.url.as_deref().map(open).transpose().context("cannot use the store")?;
-        let membership: Option<Membership> = catalog.membership(node).await?;
+        let membership: Option<Membership> = catalog.membership().await?;
         let encrypts = Membership::expects_encryption(membership.as_ref(), settings);
         store.iter().for_each(|store| store.use_key(key, encrypts));
         let saver = Self {
@@ -226,6 +229,14 @@ impl Engine {
 
     pub(crate) async fn stored(&self, id: SubvolumeId) -> Result<Option<Stored>> {
         if self.saver.keeps_marks { Ok(self.catalog.stored(id).await?) } else { Ok(None) }
+    }
+
+    /// Runs `work` while the subject is not being saved.
+    pub(crate) async fn between_passes<T>(&self, subject: &Subject, work: impl Future<Output = T>) -> T {
+        let ledger = self.saver.ledger(subject);
+        let mut last = ledger.last.lock().await;
+        *last = None;
+        work.await
     }
 
     /// Where the pool cannot keep up, sandboxes queue here in order, and run meanwhile.

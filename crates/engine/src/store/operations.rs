@@ -29,7 +29,8 @@ impl Engine {
             if operations.is_empty() {
                 return Ok(());
             }
-            let entry = SaveId::new(self.saver.generation().await?, self.saver.tick());
+            let term = self.term(self.load(&id).await?.record().generation);
+            let entry = SaveId::new(self.saver.generation().await?, term, self.saver.tick());
             self.reach_horizon(entry).await?;
             self.heed(unless(&self.stopping, store.append(subject, entry, &operations)).await).await?;
             let is_last = operations.len() < BATCH as usize;

@@ -40,6 +40,7 @@ struct Pass<'a> {
     subject: &'a Subject,
     ledger: &'a Ledger,
     generation: Generation,
+    term: u32,
     last: &'a mut Option<(Address, Commit)>,
     writer: Writer,
     trees: BTreeMap<String, Tree>,
@@ -120,6 +121,7 @@ impl Engine {
                 subject,
                 ledger: &ledger,
                 generation,
+                term: 0,
                 last: &mut last,
                 writer,
                 trees,
@@ -144,8 +146,8 @@ impl Engine {
 impl Pass<'_> {
     async fn run(mut self, care: Care) -> Result<()> {
         let engine = self.engine;
-        let sandbox = match self.subject.kind {
-            SubjectKind::Sandbox => match engine.sandbox_of_any_team(&self.subject.id).await {
+        let sandbox = match (self.subject.kind, self.subject.id.parse()) {
+            (SubjectKind::Sandbox, Ok(id)) => match engine.peek(&id).await {
                 Err(error) if error.kind == ErrorKind::NoSandbox => None,
                 found => Some(found?),
             },
@@ -157,8 +159,9 @@ impl Pass<'_> {
             (SubjectKind::Team, _) => self.save_team().await?,
             (SubjectKind::Snapshot, _) => self.save_snapshot().await?,
             (SubjectKind::Volume, _) if let Some(volume) = engine.volume_for(self.subject).await? => {
-                self.save_volume(volume).await?
+                if volume.node == engine.node { self.save_volume(volume).await? } else { self.disown() }
             }
+            (_, Some(sandbox)) if sandbox.record().node != engine.node => self.disown(),
             (_, Some(sandbox)) if !matches!(sandbox.record().state, State::Purged { .. }) => {
                 let before = sandbox.record().subvolumes();
                 self.save_sandbox(&sandbox, care).await.map_err(|error| {
@@ -179,6 +182,12 @@ impl Pass<'_> {
         self.ledger.succeed(mark);
         self.engine.saver.upkeep.note_write();
         Ok(())
+    }
+
+    /// It has gone to another node, which saves it from here on.
+    fn disown(&mut self) {
+        *self.last = None;
+        self.ledger.note_gone();
     }
 
     async fn forget(&mut self) -> Result<()> {
@@ -203,6 +212,13 @@ impl Pass<'_> {
 
     async fn save_team(&mut self) -> Result<()> {
         let (catalog, team) = (&self.engine.catalog, TeamId::from(self.subject.team.as_str()));
+        // Any node of a cluster may be saving it, or have been the last to.
+        let _only_node = self.engine.shared_locks.lock(self.subject.to_string()).await?;
+        if self.engine.cluster.is_some() {
+            let history = unless(&self.engine.stopping, self.store.history(self.subject)).await?;
+            (*self.last, self.term) = (None, history.last().map_or(1, |head| head.term + 1));
+            self.engine.read_teams().await?;
+        }
         let recent = catalog.last_team_event(&team).await?.saturating_sub(SAVED_TEAM_EVENTS);
         let events = catalog.team_events(&team, recent, SAVED_TEAM_EVENTS).await?;
         let (record, events) =
@@ -220,6 +236,8 @@ impl Pass<'_> {
             let saved = match self.base(template.id).await? {
                 Some(base) => base.saved,
                 None if self.engine.holds(template.id).await? => self.read_whole(template.id).await?,
+                // The node that has made it saves it.
+                None if self.engine.cluster.is_some() => continue,
                 // It was never fetched from an earlier store, and must not keep the others from being saved.
                 None => {
                     tracing::warn!("cannot save template {}: {}", template.name, nowhere(template.id));
@@ -239,6 +257,10 @@ impl Pass<'_> {
         else {
             return self.forget().await;
         };
+        if snapshot.node != engine.node {
+            self.disown();
+            return Ok(());
+        }
         let (template, id) = (self.add_template(snapshot.template).await?, snapshot.disk);
         let base = self.base(id).await?;
         let files =
@@ -254,6 +276,7 @@ impl Pass<'_> {
 
     async fn save_volume(&mut self, volume: Volume) -> Result<()> {
         let (engine, disk) = (self.engine, volume.disk);
+        self.term = engine.term(volume.generation);
         self.require_no_later_self(disk, volume.created_at).await?;
         let (base, mut at) = (self.base(disk).await?, engine.saver.tick());
         let known = base.as_ref().map(|base| base.saved.version);
@@ -292,6 +315,7 @@ impl Pass<'_> {
 
     async fn save_sandbox(&mut self, sandbox: &Sandbox, care: Care) -> Result<()> {
         let (engine, before) = (self.engine, sandbox.record());
+        self.term = engine.term(before.generation);
         engine.look_at(self.subject, sandbox).await;
         self.begin_reading(before.disk);
         self.require_no_later_self(before.disk, before.created_at).await?;
@@ -435,8 +459,10 @@ impl Pass<'_> {
         let address = match self.last.take().filter(|(_, last)| *last == commit) {
             Some((address, _)) => address,
             None => {
-                let address =
-                    Address { subject: self.subject.clone(), save: SaveId::new(self.generation, at) };
+                let address = Address {
+                    subject: self.subject.clone(),
+                    save: SaveId::new(self.generation, self.term, at),
+                };
                 self.engine.reach_horizon(address.save).await?;
                 self.engine.heed(self.writer.commit(&address, &commit).await).await?;
                 crash::point("save.committed");

@@ -4,15 +4,12 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use hibernal_catalog::Change;
-use hibernal_store::{Address, Commit, Marker, SaveId, Store, Subject, SubjectKind, unless};
+use hibernal_store::{Marker, SaveId, Store, Subject, SubjectKind, unless};
 use jiff::Timestamp;
 
-use super::{SandboxSave, SnapshotSave, definition, has_memory, stand_ins};
+use super::{Head, SandboxSave, SnapshotSave, definition};
 use crate::keys::MasterKey;
-use crate::model::{
-    self, Command, Event, EventKind, Lineage, Outcome, Reason, RecoveredSave, Recovery, SandboxId, State,
-    StateKind, SubvolumeId,
-};
+use crate::model::{self, Command, Event, EventKind, Outcome, Reason, RecoveredSave, SandboxId, StateKind};
 use crate::{Caller, Engine, Error, ErrorKind, Progress, Result, crash};
 
 const PARALLEL: usize = 32;
@@ -49,14 +46,6 @@ pub struct RecoveredSandbox {
     pub save: RecoveredSave,
 }
 
-/// The newest commit of a subject that can be read.
-pub(super) struct Head {
-    pub(super) address: Address,
-    pub(super) commit: Commit,
-    /// What is wrong with the newest of all, if this is not it.
-    damage: Option<String>,
-}
-
 impl Engine {
     /// `progress` counts the bytes that are fetched. On a server that owns its store, it takes over only what it lacks.
     pub async fn recover(
@@ -85,12 +74,16 @@ impl Engine {
         let store = self.saver.store()?;
         self.saver.await_standing().await;
         let (_alone, _in_use) = (self.saver.recovering.lock().await, self.template_use.read().await);
-        let place = self.saver.membership.lock().await;
+        let (_only_node, place) = self.lock_membership().await?;
         // Sandboxes are replaced only if this server is known not to be the owner, and never on a doubt.
         let owned = match self.check_standing().await {
             Err(error) if error.kind == ErrorKind::Conflict => false,
             result => result.map(|()| true)?,
         };
+        if self.cluster.is_some() && !owned && place.as_ref().is_some_and(|known| !known.is_recovering) {
+            let message = "a cluster recovers only into an empty database and empty volumes";
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
         let (generation, marker) = self.owner_of_store().await?;
         self.use_master_key(options, &marker).await?;
         report.has_master_key = marker.master_key == self.keys.fingerprint();
@@ -142,6 +135,12 @@ impl Engine {
         else {
             return Ok(());
         };
+        if self.cluster.is_some() {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "start the cluster's nodes with that master key instead",
+            ));
+        }
         for team in self.teams.all() {
             let sandboxes = self.catalog.count_by_state(&team.id).await?;
             if sandboxes.iter().any(|(state, _)| state != StateKind::Purged.as_str())
@@ -163,27 +162,7 @@ impl Engine {
     ) -> Result<impl futures_util::Stream<Item = Result<Head>> + Unpin + 'a> {
         let mut histories = unless(&self.stopping, store.histories()).await?;
         histories.retain(|subject, _| wanted(subject));
-        let read = move |(subject, saves): (Subject, Vec<SaveId>)| async move {
-            let mut first_error = None;
-            for save in saves.into_iter().rev() {
-                let address = Address { subject: subject.clone(), save };
-                match unless(&self.stopping, store.commit_at(&address)).await {
-                    Ok(commit) => {
-                        return Ok(Head {
-                            address,
-                            commit,
-                            damage: first_error.map(|error: Error| error.message),
-                        });
-                    }
-                    Err(error @ hibernal_store::Error::Damaged(_)) => {
-                        _ = first_error.get_or_insert(error.into())
-                    }
-                    Err(error) => return Err(error.into()),
-                }
-            }
-            Err(first_error
-                .unwrap_or_else(|| Error::new(ErrorKind::Damaged, format!("{subject} has no save"))))
-        };
+        let read = move |(subject, saves)| async move { self.head_among(&subject, saves).await };
         Ok(stream::iter(histories).map(read).buffered(PARALLEL).boxed())
     }
 
@@ -211,19 +190,14 @@ impl Engine {
         Ok(())
     }
 
-    async fn adopt_snapshot(
-        &self,
-        Head { address, commit, .. }: &Head,
-        report: &mut Recovered,
-    ) -> Result<()> {
-        let SnapshotSave { mut snapshot, template } = definition(address, commit)?;
+    async fn adopt_snapshot(&self, head: &Head, report: &mut Recovered) -> Result<()> {
+        let (Head { address, commit, .. }, mut changes) = (head, Vec::new());
+        let SnapshotSave { snapshot, template } = definition(address, commit)?;
         if self.catalog.snapshot(&snapshot.team, snapshot.id.as_str()).await?.is_some() {
             return Ok(());
         }
         self.adopt_template(&template, address, commit).await?;
-        snapshot.memory.take_if(|_| !has_memory(commit));
-        (snapshot.node, snapshot.disk) = (self.node.clone(), SubvolumeId::random());
-        snapshot.memory.iter_mut().for_each(|image| image.id = SubvolumeId::random());
+        let mut snapshot = head.revive_snapshot(snapshot, &self.node, &mut changes)?;
         self.keys.lock_if_foreign(&snapshot.sandbox, &mut snapshot.sealed_env);
         let mut outdated = None;
         if let Some(name) = &snapshot.name
@@ -235,8 +209,6 @@ impl Engine {
             ));
             (snapshot.name, outdated) = (None, Some(address.subject.clone()));
         }
-        let mut changes =
-            stand_ins(address, commit, snapshot.disk, snapshot.memory.as_ref().map(|image| image.id))?;
         changes.push(Change::AddSnapshot(snapshot.into()));
         self.commit_about(outdated, changes).await?;
         report.snapshots += 1;
@@ -252,14 +224,15 @@ impl Engine {
     ) -> Result<()> {
         let Head { address, commit, .. } = head;
         let SandboxSave { sandbox: mut record, template, commands, events } = definition(address, commit)?;
-        let (here, now) = (self.load(&record.id).await.ok(), Timestamp::now());
-        if here.is_some() && !replaces {
+        let here = match self.peek(&record.id).await {
+            Err(error) if error.kind == ErrorKind::NoSandbox => None,
+            found => Some(found?),
+        };
+        if here.as_ref().is_some_and(|here| !replaces || here.require_own().is_err()) {
             return Ok(());
         }
         self.adopt_template(&template, address, commit).await?;
         let save = head.report(&record, commands.clone());
-        record.memory.take_if(|_| !save.memory);
-        record.memory.iter_mut().for_each(|image| (image.id, image.is_copy) = (SubvolumeId::random(), true));
         self.keys.lock_if_foreign(&record.id, &mut record.sealed_env);
         // With a new save, a damaged one is no longer the newest.
         let mut is_outdated = head.damage.is_some();
@@ -267,31 +240,14 @@ impl Engine {
             && record.state.is_present()
             && let Some(other) =
                 self.catalog.sandbox_named(&record.team, name).await?.filter(|other| *other != record.id)
-            && self.load(&other).await?.record().state.is_present()
+            && self.peek(&other).await?.record().state.is_present()
         {
             report.problems.push(format!("sandbox {} has lost its name, {name:?}, to {other}", record.id));
             (record.name, is_outdated) = (None, true);
         }
-        let is_present = record.state.is_present();
-        let mut record = model::Sandbox {
-            node: self.node.clone(),
-            generation: record.generation + 1,
-            disk: SubvolumeId::random(),
-            state: if is_present { State::Archived } else { record.state },
-            reason: if is_present { Reason::HostLost } else { record.reason },
-            asleep_since: record.asleep_since.or(Some(now)).filter(|_| is_present),
-            dump_failure: None,
-            oom_kills: 0,
-            lineage: Lineage::after(record.spans_up_to(address.save.at)),
-            recovery: Some(Recovery {
-                save: Some(save.clone()),
-                ..Recovery::now(Reason::HostLost, head.fallback())
-            }),
-            changed_at: now,
-            ..record
-        };
-        record.waive_expiry();
-        let rows = stand_ins(address, commit, record.disk, record.memory.as_ref().map(|image| image.id))?;
+        let (is_present, mut rows) = (record.state.is_present(), Vec::new());
+        let record =
+            head.revive(model::Sandbox { resumes: false, ..record }, &save, &self.node, &mut rows)?;
         let outcome = (!save.memory).then_some(Outcome::Interrupted { at: save.at });
         let keep = |command| Change::PutCommand {
             sandbox: record.id.clone(),
@@ -349,29 +305,6 @@ impl Engine {
             stream::iter(records).map(fetch).buffer_unordered(PARALLEL_DOWNLOADS).collect().await;
         report.problems.extend(problems.into_iter().flatten());
         self.prime_spares().await
-    }
-}
-
-impl Head {
-    pub(super) fn fallback(&self) -> Option<String> {
-        let (Address { subject, save }, damage) = (&self.address, self.damage.as_ref()?);
-        Some(format!(
-            "{damage}, so {} {} comes from the earlier save {save}",
-            subject.kind.as_str(),
-            subject.id
-        ))
-    }
-
-    /// One that was recovered before and has not been used since keeps that report.
-    pub(super) fn report(&self, saved: &model::Sandbox, commands: Vec<Command>) -> RecoveredSave {
-        let earlier = saved
-            .recovery
-            .as_ref()
-            .filter(|_| saved.reason == Reason::HostLost)
-            .and_then(|last| last.save.clone());
-        let (SaveId { at, .. }, memory) =
-            (self.address.save, saved.memory.is_some() && has_memory(&self.commit));
-        earlier.unwrap_or(RecoveredSave { id: self.address.save.to_string(), at, memory, commands })
     }
 }
 

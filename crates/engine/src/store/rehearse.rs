@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures_util::StreamExt;
 use hibernal_store::{Store, Subject, SubjectKind, unless};
 
-use super::recover::{Head, given_key};
+use super::Head;
+use super::recover::given_key;
 use super::standing::require_readable;
 use super::{OWNERS, Recover, Recovered, RecoveredSandbox, SandboxSave, SnapshotSave, TeamSave, definition};
 use crate::{Engine, Error, ErrorKind, Progress, Result};

@@ -1,7 +1,7 @@
 //! Whether this server may write to its store.
 //!
 //! It claims a new generation at every start. So of two servers with copies of one data directory, or of a server and
-//! an older backup of itself, only one can go on.
+//! an older backup of itself, only one can go on. A cluster claims one for all of its nodes, which keep it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,9 +11,11 @@ use hibernal_catalog::{Change, OperationChange};
 use hibernal_store::{Generation, Marker, SubjectKind, unless};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use tokio::sync::MutexGuard;
 
 use super::{Saver, of_sandbox, of_snapshot, of_team, of_volume};
-use crate::model::{self, CommandId, StateKind};
+use crate::locks::Guard;
+use crate::model::{self, CommandId, StateKind, TeamId};
 use crate::{Engine, Error, ErrorKind, Result, StoreSettings};
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -32,7 +34,7 @@ pub enum Standing {
 }
 
 /// What this server remembers of its store.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Membership {
     url: String,
     installation: String,
@@ -41,7 +43,7 @@ pub(super) struct Membership {
     tokens: [String; 2],
     fenced_at: Option<Timestamp>,
     /// Set while a recovery has not yet taken everything over.
-    is_recovering: bool,
+    pub(super) is_recovering: bool,
     /// A marker says so too, but whoever can write to the bucket can change that.
     is_encrypted: bool,
     /// For each generation since the last recovery that has saved anything, a time that none of its saves is after.
@@ -49,6 +51,12 @@ pub(super) struct Membership {
 }
 
 impl Membership {
+    /// A cluster's generation has no horizon.
+    fn shared(mut self) -> Self {
+        self.horizons.insert(self.generation, Timestamp::MAX);
+        self
+    }
+
     /// Whether records have to be encrypted, before the store has been asked.
     pub(super) fn expects_encryption(known: Option<&Self>, settings: &StoreSettings) -> bool {
         let same = known.filter(|known| Some(&known.url) == settings.url.as_ref());
@@ -166,7 +174,7 @@ impl Engine {
         membership: Membership,
     ) -> Result<()> {
         let record = serde_json::to_string(&membership).map_err(anyhow::Error::from)?;
-        self.catalog.commit(vec![Change::PutMembership(self.node.clone(), record)]).await?;
+        self.catalog.commit(vec![Change::PutMembership(record)]).await?;
         *place = Some(membership);
         Ok(())
     }
@@ -253,6 +261,7 @@ impl Engine {
     pub(super) async fn complete_recovery(&self, place: &mut Option<Membership>) -> Result<()> {
         let Some(known) = place.clone() else { return Ok(()) };
         let generation = known.generation;
+        let known = if self.cluster.is_some() { known.shared() } else { known };
         self.remember(place, Membership { fenced_at: None, is_recovering: false, ..known }).await?;
         self.saver.set_standing(Standing::Owner(generation));
         Ok(())
@@ -276,8 +285,64 @@ impl Engine {
         self.commit_about(subjects, changes).await
     }
 
+    /// In a cluster, any node may have changed it.
+    pub(super) async fn lock_membership(&self) -> Result<(Guard, MutexGuard<'_, Option<Membership>>)> {
+        let (only_node, mut place) =
+            (self.shared_locks.lock("store".into()).await?, self.saver.membership.lock().await);
+        if self.cluster.is_some() {
+            *place = self.catalog.membership().await?;
+        }
+        Ok((only_node, place))
+    }
+
+    /// Looks at the store again once another node has taken it over for the cluster.
+    pub(crate) async fn follow_recovery(&self) -> Result<()> {
+        if *self.saver.standing.borrow() == Standing::Foreign
+            && let Ok(place) = self.saver.membership.try_lock()
+            && self
+                .catalog
+                .membership()
+                .await?
+                .is_some_and(|now: Membership| !now.is_recovering && Some(now) != *place)
+        {
+            self.saver.standing.send_replace(Standing::Unknown(None));
+        }
+        Ok(())
+    }
+
+    /// The generation that the cluster has already, or else one that this node claims for it.
+    async fn share_store(
+        self: &Arc<Self>,
+        place: &mut Option<Membership>,
+        found: Option<(Generation, Marker)>,
+    ) -> Result<Generation> {
+        let refuse = |message: &str| Err(Error::new(ErrorKind::Conflict, message));
+        let is_alone = self.catalog.members(&self.node).await?.len() == 1;
+        match (&found, &*place) {
+            (Some((_, marker)), _) if marker.master_key != self.keys.fingerprint() => {
+                return refuse("the store was written with another master key than HIBERNAL_MASTER_KEY");
+            }
+            (_, Some(known)) if !is_alone && Some(&known.url) != self.settings.store.url.as_ref() => {
+                return refuse("the cluster's other nodes have another --store");
+            }
+            (Some((newest, marker)), Some(known))
+                if known.tokens[0] == marker.token
+                    && Some(&known.url) == self.settings.store.url.as_ref()
+                    && known.clone().shared() == *known =>
+            {
+                return self.agree_on_encryption(Some(marker)).map(|_| *newest);
+            }
+            _ => {}
+        }
+        let generation = self.claim_store(place, found, false).await?;
+        if let Some(known) = place.clone() {
+            self.remember(place, known.shared()).await?;
+        }
+        Ok(generation)
+    }
+
     async fn find_standing(self: &Arc<Self>) -> Result<()> {
-        let mut place = self.saver.membership.lock().await;
+        let (_only_node, mut place) = self.lock_membership().await?;
         if !matches!(*self.saver.standing.borrow(), Standing::Unknown(_)) {
             return Ok(());
         }
@@ -298,9 +363,17 @@ impl Engine {
                 Standing::Fenced(Timestamp::now())
             }
             _ => {
-                let generation = self.claim_store(&mut place, found, false).await?;
-                // The keys may have changed while no store was known.
-                self.commit_about(self.teams.all().iter().map(|team| of_team(&team.id)), Vec::new()).await?;
+                let before = place.as_ref().map(|known| known.generation);
+                let generation = match self.cluster {
+                    Some(_) => self.share_store(&mut place, found).await?,
+                    None => self.claim_store(&mut place, found, false).await?,
+                };
+                // The keys may have changed while no store was known, and the operator's does with a start.
+                let mut teams = self.teams.all();
+                teams.retain(|team| {
+                    self.cluster.is_none() || before != Some(generation) || team.id == TeamId::default()
+                });
+                self.commit_about(teams.iter().map(|team| of_team(&team.id)), Vec::new()).await?;
                 Standing::Owner(generation)
             }
         };
@@ -319,11 +392,10 @@ impl Engine {
         let remembered = self.remember(&mut place, Membership { fenced_at: Some(at), url, ..known }).await;
         let mut affected: Vec<_> = self.saver.ledgers.lock().keys().cloned().collect();
         affected.retain(|subject| subject.kind == SubjectKind::Sandbox);
-        let give_way =
-            async |subject: hibernal_store::Subject| match self.sandbox_of_any_team(&subject.id).await {
-                Ok(sandbox) if self.saver.has_lost(&sandbox.record()) => sandbox.give_way().await,
-                _ => Ok(()),
-            };
+        let give_way = async |subject: hibernal_store::Subject| match self.load_named(&subject.id).await {
+            Ok(sandbox) if self.saver.has_lost(&sandbox.record()) => sandbox.give_way().await,
+            _ => Ok(()),
+        };
         futures_util::future::join_all(affected.into_iter().map(give_way))
             .await
             .into_iter()

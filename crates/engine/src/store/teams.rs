@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use hibernal_catalog::{Change, TemplateChange};
 
-use super::recover::Head;
-use super::{Recovered, Stored, TeamSave, definition, tree};
+use super::{Head, Recovered, Stored, TeamSave, definition, tree};
 use crate::model::{Event, Team};
 use crate::teams::merge_keys;
 use crate::{Engine, Result};

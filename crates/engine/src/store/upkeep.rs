@@ -1,11 +1,12 @@
 //! What the server does to its store by itself: collecting it, and archiving sandboxes into it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use hibernal_store::unless;
+use futures_util::{FutureExt, TryFutureExt};
+use hibernal_store::{Keeping, Subject, SubjectKind, unless};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -45,9 +46,14 @@ impl Engine {
         self.finish(async move {
             let (store, upkeep) = (engine.saver.store()?, &engine.saver.upkeep);
             let (_alone, generation) = (upkeep.collecting.lock().await, engine.saver.generation().await?);
+            let _only_node = engine.shared_locks.lock("collection".into()).await?;
             engine.save_stand_ins(|_| true).await?;
             upkeep.has_work.store(false, Ordering::Release);
-            let collect = store.collect(generation, &engine.settings.store.retention, &progress);
+            let spared = || {
+                engine.in_transit().map_err(|error| hibernal_store::Error::Unavailable(error.message)).boxed()
+            };
+            let keeping = Keeping { retention: &engine.settings.store.retention, spared: &spared };
+            let collect = store.collect(generation, &keeping, &progress);
             let mut result = engine.heed(unless(&engine.stopping, collect).await).await;
             if let Err(error) = &mut result
                 && error.kind == ErrorKind::Damaged
@@ -61,6 +67,27 @@ impl Engine {
             result
         })
         .await
+    }
+
+    /// The subjects whose older saves another node may still stand on: those that have just come to it, and the sources
+    /// of its unsaved snapshots.
+    async fn in_transit(&self) -> Result<HashSet<Subject>> {
+        let mut subjects = HashSet::new();
+        if self.cluster.is_none() {
+            return Ok(subjects);
+        }
+        for subject in
+            self.catalog.unsaved_anywhere().await?.iter().filter_map(|it| it.parse::<Subject>().ok())
+        {
+            if subject.kind == SubjectKind::Snapshot
+                && let Some(snapshot) =
+                    self.catalog.snapshot(&subject.team.as_str().into(), &subject.id).await?
+            {
+                subjects.extend(self.stored(snapshot.disk).await?.map(|stored| stored.address.subject));
+            }
+            subjects.insert(subject);
+        }
+        Ok(subjects)
     }
 
     /// Archives the sandbox that has slept longest, if any is due, and returns why. `retries` holds when each that
@@ -104,8 +131,11 @@ pub(super) async fn run(engine: Arc<Engine>) {
             .await
             .is_some()
         {
+            // No node knows whether the others have written.
             if is_owner()
-                && (engine.saver.upkeep.has_work.load(Ordering::Acquire)
+                && engine.is_steward()
+                && (engine.cluster.is_some()
+                    || engine.saver.upkeep.has_work.load(Ordering::Acquire)
                     || last.elapsed() > LONGEST_BETWEEN_COLLECTIONS)
             {
                 last = Instant::now();

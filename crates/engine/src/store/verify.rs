@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use hibernal_store::{Address, Checker, SaveId, Subject, SubjectKind, unless};
+use hibernal_store::{Address, Checker, Commit, SaveId, Subject, SubjectKind, unless};
 
 use super::Care;
-use crate::model::EventKind;
+use crate::model::{EventKind, SubvolumeId};
 use crate::{Caller, Engine, ErrorKind, Progress, Result};
 
 #[derive(Debug, Default)]
@@ -97,7 +97,7 @@ impl Engine {
         if saves.is_empty() {
             return Ok(None);
         }
-        let is_repaired = repair && self.sandbox_of_any_team(&subject.id).await.is_ok();
+        let is_repaired = repair && self.load_named(&subject.id).await.is_ok();
         if is_repaired {
             self.rewrite_operations(subject).await?;
         }
@@ -108,6 +108,21 @@ impl Engine {
             newest_intact: None,
             is_repaired,
         }))
+    }
+
+    /// For a save whose `subvolumes` are about to be deleted. After damage, the next save takes nothing over for them.
+    pub(crate) async fn read_back(
+        &self,
+        subject: &Subject,
+        commit: &Commit,
+        subvolumes: Vec<SubvolumeId>,
+    ) -> Result<()> {
+        let mut checker = self.saver.store()?.checker(&subject.team, Arc::default());
+        let checked = unless(&self.stopping, checker.check(commit)).await;
+        if matches!(checked, Err(hibernal_store::Error::Damaged(_))) {
+            self.save_afresh(subject, subvolumes).await?;
+        }
+        Ok(checked?)
     }
 
     async fn damage_in(&self, checker: &mut Checker, address: &Address) -> Result<Option<String>> {
@@ -144,11 +159,9 @@ impl Engine {
                     .iter()
                     .flat_map(|it| it.subvolumes())
                     .collect(),
-                SubjectKind::Sandbox => self
-                    .sandbox_of_any_team(&subject.id)
-                    .await
-                    .map(|it| it.record().subvolumes())
-                    .unwrap_or_default(),
+                SubjectKind::Sandbox => {
+                    self.load_named(&subject.id).await.map(|it| it.record().subvolumes()).unwrap_or_default()
+                }
             };
             // For one that this server does not know, a pass would be its deletion.
             if subvolumes.is_empty() && subject.kind != SubjectKind::Team {

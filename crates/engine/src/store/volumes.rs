@@ -14,6 +14,10 @@ use super::{Recovered, VolumeSave, definition, of_volume, stand_ins};
 use crate::model::{Depth, SubvolumeId, Volume, VolumeId};
 use crate::{Engine, Result, Sandbox};
 
+pub(crate) fn renamed(volume: &Volume, why: &str) -> String {
+    format!("{:.40}-{why}-{}", volume.name, Timestamp::now().as_second())
+}
+
 impl Engine {
     pub(super) async fn volume_for(&self, subject: &Subject) -> Result<Option<Volume>> {
         let Ok(id) = subject.id.parse() else { return Ok(None) };
@@ -78,14 +82,12 @@ impl Engine {
         }
         let (_alone, here) =
             (self.volume_locks.lock(volume.id.clone()).await, self.catalog.volume(&volume.id).await?);
-        if here.is_some() && !replaces {
+        if here.as_ref().is_some_and(|here| !replaces || here.node != self.node) {
             return Ok(());
         }
         let mut volume = Volume { node: self.node.clone(), disk: SubvolumeId::random(), ..volume };
         let (mut changes, mut outdated, mut disposable) =
             (stand_ins(address, commit, volume.disk, None)?, Vec::new(), None);
-        let renamed =
-            |volume: &Volume, why| format!("{:.40}-{why}-{}", volume.name, Timestamp::now().as_second());
         if self
             .catalog
             .volume_of(&volume.team, &volume.name)

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{Caller, Right};
 use crate::admission::{MAX_PAGE, check_span, require};
 use crate::model::{self, Depth, EventKind, StateKind};
-use crate::{Engine, Result};
+use crate::{Ask, Engine, Error, ErrorKind, Result};
 
 const PARALLEL: usize = 8;
 
@@ -23,7 +23,8 @@ pub struct Selection {
     pub all: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum BulkAction {
     Pause(Depth),
     Remove { purge: bool },
@@ -33,6 +34,19 @@ pub enum BulkAction {
 pub type Bulk = Vec<(model::Sandbox, Result<()>)>;
 
 impl Engine {
+    pub(crate) async fn act_on(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: &model::SandboxId,
+        action: BulkAction,
+    ) -> Result<()> {
+        let sandbox = self.sandbox(caller, id.as_str()).await?;
+        match action {
+            BulkAction::Pause(depth) => sandbox.pause(depth).await.map(drop),
+            BulkAction::Remove { purge } => sandbox.remove(purge).await,
+        }
+    }
+
     /// A pause selects only sandboxes that do not sleep that deeply yet. One failure keeps no other from being tried.
     pub async fn in_bulk(
         self: &Arc<Self>,
@@ -73,14 +87,17 @@ impl Engine {
             engine.log_act(&caller, kind, format!("{} sandboxes{terms}", found.len())).await?;
             let (engine, caller) = (&engine, &caller);
             let act = |record: model::Sandbox| async move {
-                let outcome = async {
-                    let sandbox = engine.sandbox(caller, record.id.as_str()).await?;
-                    match action {
-                        BulkAction::Pause(depth) => sandbox.pause(depth).await.map(drop),
-                        BulkAction::Remove { purge } => sandbox.remove(purge).await,
+                let outcome = match engine.act_on(caller, &record.id, action).await {
+                    Err(Error { kind: ErrorKind::Elsewhere(address), .. }) => {
+                        engine
+                            .ask(
+                                address,
+                                Ask::Act { key: caller.key.id.clone(), sandbox: record.id.clone(), action },
+                            )
+                            .await
                     }
+                    outcome => outcome,
                 };
-                let outcome = outcome.await;
                 (record, outcome)
             };
             Ok(stream::iter(found).map(act).buffered(PARALLEL).collect().await)

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use super::{Caller, Right, Teams};
 use crate::admission::{check_name, check_span, require};
 use crate::keys::random_api_key;
+use crate::locks::SharedLocks;
 use crate::model::{ApiKey, Event, EventKind, KeyId, Reason, Role, Team, TeamId};
 use crate::{Engine, Error, ErrorKind, Result, store};
 
@@ -66,9 +67,10 @@ fn forget_ended(team: &mut Team) {
 }
 
 /// Loads the teams, and makes `admin` the server's own key.
-pub(crate) async fn open(catalog: &Catalog, records: Vec<Team>, admin: &str) -> Result<Teams> {
+pub(crate) async fn open(catalog: &Catalog, locks: &SharedLocks, admin: &str) -> Result<Teams> {
     let (teams, own) = (Teams::default(), describe(admin, ADMIN, Role::Admin));
-    records.into_iter().for_each(|team| teams.put(team.into()));
+    let _alone = locks.lock(super::LOCK.into()).await?;
+    drop(teams.read(catalog).await?);
     let mut team = Team::clone(&teams.get(&TeamId::default()));
     if !team.keys.iter().any(|key| key.hash == own.hash && key.name == ADMIN && key.is_valid()) {
         require(teams.callers.read().get(&own.id).is_none_or(|caller| caller.team == team.id), || {
@@ -129,7 +131,7 @@ impl Engine {
             require(team.id == caller.team, || {
                 "a key for one sandbox is made with a key of its team".into()
             })?;
-            self.sandbox(caller, id.as_str()).await?.present()?.require_not_quarantined()?;
+            self.sandbox_on_any_node(caller, id.as_str()).await?.present()?.require_not_quarantined()?;
             key.parent = Some(caller.key.id.clone());
         } else {
             caller.require(Right::Administer)?;

@@ -11,7 +11,7 @@ mod secrets;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use hibernal_catalog::{Change, TeamChange};
+use hibernal_catalog::{Catalog, Change, TeamChange};
 use parking_lot::{Mutex, RwLock};
 
 pub use self::access::{Caller, Lapse, Right};
@@ -27,12 +27,15 @@ use crate::model::{Event, EventKind, KeyId, Reason, Team, TeamId};
 use crate::store::{self, Care};
 use crate::{Engine, Error, Result};
 
+/// One for all teams, so that their revisions are committed in order.
+const LOCK: &str = "teams";
+
 #[derive(Debug, Default)]
 pub(crate) struct Teams {
     records: RwLock<HashMap<TeamId, Arc<Team>>>,
     callers: RwLock<HashMap<KeyId, Caller>>,
-    /// Held from reading a record until its successor is in force.
-    changing: tokio::sync::Mutex<()>,
+    /// That of the last record that was read, and held while more are read or one is changed.
+    revision: tokio::sync::Mutex<i64>,
     pub(crate) searching: tokio::sync::Mutex<()>,
     reservations: Mutex<Vec<Weak<Reservation>>>,
     /// For each team with a rate limit, when it will have its whole allowance again.
@@ -56,6 +59,16 @@ impl Teams {
         all
     }
 
+    /// Reads the records that have changed. No other is put in force until the guard is dropped.
+    async fn read(&self, catalog: &Catalog) -> Result<tokio::sync::MutexGuard<'_, i64>> {
+        let mut known = self.revision.lock().await;
+        for (revision, team) in catalog.teams_since(*known).await? {
+            self.put(team.into());
+            *known = revision;
+        }
+        Ok(known)
+    }
+
     fn put(&self, team: Arc<Team>) {
         let mut callers = self.callers.write();
         let mut before: HashMap<_, _> = callers.extract_if(|_, caller| caller.team == team.id).collect();
@@ -73,6 +86,10 @@ impl Caller {
 }
 
 impl Engine {
+    pub(crate) async fn read_teams(&self) -> Result<()> {
+        self.teams.read(&self.catalog).await.map(drop)
+    }
+
     /// `change` returns the events that tell of it. If it fails, nothing changes.
     pub(crate) async fn change_team<T: Send + 'static>(
         self: &Arc<Self>,
@@ -81,7 +98,8 @@ impl Engine {
     ) -> Result<T> {
         let (engine, id) = (self.clone(), id.clone());
         self.finish(async move {
-            let _alone = engine.teams.changing.lock().await;
+            let alone =
+                (engine.shared_locks.lock(LOCK.into()).await?, engine.teams.read(&engine.catalog).await?);
             let mut team = Team::clone(&engine.teams.get(&id));
             let (value, events) = change(&engine, &mut team)?;
             let team = Arc::new(team);
@@ -92,6 +110,8 @@ impl Engine {
             engine.catalog.commit(changes).await?;
             engine.teams.put(team);
             engine.saver.notice(marks);
+            drop(alone);
+            engine.nudge(|_| true).await;
             Ok(value)
         })
         .await

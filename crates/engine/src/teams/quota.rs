@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::OwnedMutexGuard;
-
+use crate::locks::Guard;
 use crate::model::{Depth, Quota, Reason, Resources, Size, State, Team, TeamId};
 use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
@@ -69,9 +68,18 @@ impl Engine {
             self.catalog.templates(&team.id)
         )?;
         let others = volumes.iter().map(|it| it.quota.0).chain(templates.iter().map(|it| it.size.0));
-        let live = self.usage_in_memory(Some(&team.id));
+        let live = self.usage_awake(&team.id).await?;
         let disk = Size(live.disk.0 + held.0 + others.sum::<u64>());
         Ok(Usage { sandboxes: live.sandboxes + sandboxes, disk, ..live })
+    }
+
+    /// The sandboxes that have processes, and those that are being made. Only the catalog knows of other nodes'.
+    async fn usage_awake(&self, team: &TeamId) -> Result<Usage> {
+        if self.cluster.is_none() {
+            return Ok(self.usage_in_memory(Some(team)));
+        }
+        let (running, cpus, memory) = self.catalog.in_memory(team).await?;
+        Ok(self.with_reservations(Usage { running, cpus, memory, ..Usage::default() }, |owner| owner == team))
     }
 
     /// What needs no query: the sandboxes that have processes, and those that are being made. Of one team, or of all.
@@ -85,6 +93,10 @@ impl Engine {
                 usage.memory.0 += record.resources.memory.0;
             }
         }
+        self.with_reservations(usage, counts)
+    }
+
+    fn with_reservations(&self, mut usage: Usage, counts: impl Fn(&TeamId) -> bool) -> Usage {
         let mut reservations = self.teams.reservations.lock();
         reservations.retain(|held| held.strong_count() > 0);
         for held in reservations.iter().filter_map(|held| held.upgrade()).filter(|held| counts(&held.0)) {
@@ -107,7 +119,7 @@ impl Engine {
         frozen.sort_by_cached_key(|cell| cell.record().changed_at);
         for cell in frozen {
             if cell.record().state == State::Frozen
-                && self.usage_in_memory(Some(team)).memory.0 + more.0 > most.0
+                && self.usage_awake(team).await.is_ok_and(|used| used.memory.0 + more.0 > most.0)
             {
                 Sandbox::new(self, cell).make_way(Depth::Hibernated, Reason::Quota).await;
             }
@@ -128,15 +140,15 @@ impl Engine {
 
     /// Fails unless the team may hold that much more. Until the guard is dropped nothing else of it is admitted, so the
     /// caller can make it count first.
-    pub(crate) async fn admit_more(&self, team: &TeamId, more: Usage) -> Result<Option<OwnedMutexGuard<()>>> {
+    pub(crate) async fn admit_more(&self, team: &TeamId, more: Usage) -> Result<Option<Guard>> {
         let team = self.teams.get(team);
         let limited = || lines(&team.quota).into_iter().zip(more.amounts());
         if !limited().any(|((most, ..), more)| most.is_some() && more > 0) {
             return Ok(None);
         }
-        let alone = self.quota_locks.lock(team.id.clone()).await;
+        let alone = self.shared_locks.lock(format!("quota {}", team.id)).await?;
         let used = match more.sandboxes + more.disk.0 {
-            0 => self.usage_in_memory(Some(&team.id)),
+            0 => self.usage_awake(&team.id).await?,
             _ => self.usage(&team).await?,
         };
         for (((most, show, advice), more), used) in limited().zip(used.amounts()) {

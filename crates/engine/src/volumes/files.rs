@@ -70,6 +70,7 @@ impl Volume {
         let (volume, path) = (self.clone(), path.to_owned());
         self.engine
             .finish(async move {
+                let _stays = volume.engine.volume_users.add(&volume.record.id);
                 let mark = || volume.engine.commit_about([volume.subject()], Vec::new());
                 mark().await?;
                 let done = volume.look(verb, &path, action).await;
@@ -107,7 +108,7 @@ impl Volume {
         force: bool,
         data: impl Stream<Item = Result<Bytes>>,
     ) -> Result<Facts> {
-        let path = check(given).and(place(path))?;
+        let (path, _stays) = (check(given).and(place(path))?, self.engine.volume_users.add(&self.record.id));
         let begin = move |contents: &Contents, path: &Path| {
             if let Some(parent) = path.parent().filter(|_| force) {
                 contents.make_directory(

@@ -1,6 +1,7 @@
 //! Volumes: directories with a name and a quota, which outlive the sandboxes that mount them.
 
 mod files;
+mod moving;
 mod saves;
 
 use std::sync::Arc;
@@ -10,7 +11,9 @@ use hibernal_disk::Kind;
 use jiff::Timestamp;
 use tokio::sync::OwnedMutexGuard;
 
+pub(crate) use self::moving::Users;
 use crate::admission::require;
+use crate::cluster::Whereabouts;
 use crate::model::{self, SandboxId, Size, VolumeId};
 use crate::store::{self, OWNERS};
 use crate::{Caller, Engine, Error, ErrorKind, Result, Usage, WantedResources};
@@ -57,6 +60,7 @@ impl Engine {
         if self.catalog.volume_of(&caller.team, &name).await?.is_some() {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("a volume is called {name:?} already")));
         }
+        self.require_open()?;
         self.check_quota(quota).await.and(self.require_room().await)?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {
@@ -80,6 +84,7 @@ impl Engine {
                 id: VolumeId::random(),
                 team: caller.team,
                 node,
+                generation: 1,
                 name,
                 disk: id,
                 quota,
@@ -102,6 +107,27 @@ impl Engine {
 
     /// By id or name.
     pub async fn volume(self: &Arc<Self>, caller: &Caller, reference: &str) -> Result<Volume> {
+        let record = self.volume_on_any_node(caller, reference).await?.record;
+        if record.node == self.node {
+            return Ok(Volume { engine: self.clone(), record });
+        }
+        if let Whereabouts::Serving(address) = self.whereabouts(&record.node).await? {
+            return Err(Error::elsewhere(address));
+        }
+        self.require_open()?;
+        let engine = self.clone();
+        let obtain = async move {
+            let _alone = engine.volume_locks.lock(record.id.clone()).await;
+            Ok(engine.obtain_volume(record).await?.map(|record| Volume { engine: engine.clone(), record }))
+        };
+        self.finish(obtain).await?.ok_or_else(|| missing(reference))
+    }
+
+    pub(crate) async fn volume_on_any_node(
+        self: &Arc<Self>,
+        caller: &Caller,
+        reference: &str,
+    ) -> Result<Volume> {
         let record =
             self.catalog.volume_of(&caller.team, reference).await?.ok_or_else(|| missing(reference))?;
         Ok(Volume { engine: self.clone(), record })
@@ -139,7 +165,8 @@ impl Engine {
     /// Brings it into the pool if it is only in the store. `None` for one that has been removed.
     pub(crate) async fn fetch_volume(&self, id: &VolumeId) -> Result<Option<model::Volume>> {
         let _alone = self.volume_locks.lock(id.clone()).await;
-        let Some(old) = self.catalog.volume(id).await? else { return Ok(None) };
+        let Some(found) = self.catalog.volume(id).await? else { return Ok(None) };
+        let Some(old) = Box::pin(self.obtain_volume(found)).await? else { return Ok(None) };
         if self.holds(old.disk).await? {
             return Ok(Some(old));
         }
@@ -198,7 +225,9 @@ impl Volume {
         let (engine, id) = (self.engine.clone(), self.record.id.clone());
         let work = async move {
             let _alone = engine.volume_locks.lock(id.clone()).await;
-            change(engine.volume_of_any_team(id.as_str()).await?).await
+            let volume = engine.volume_of_any_team(id.as_str()).await?;
+            engine.require_node(&volume.record.node)?;
+            change(volume).await
         };
         self.engine.finish(work).await
     }

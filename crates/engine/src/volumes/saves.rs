@@ -42,19 +42,23 @@ impl Engine {
         result
     }
 
+    async fn own_volume(&self, id: &VolumeId) -> Result<Option<model::Volume>> {
+        Ok(self.catalog.volume(id).await?.filter(|volume| volume.node == self.node))
+    }
+
     /// The subjects of the volumes that the sandbox can write to. One that this server does not know is left out, since
     /// marking that would take it out of the store.
     pub(crate) async fn volumes_written_by(&self, record: &model::Sandbox) -> Result<Vec<Subject>> {
         let mut subjects = Vec::new();
         for id in record.writable_volumes().filter(|_| self.saver.keeps_marks()) {
-            subjects.extend(self.catalog.volume(id).await?.map(|volume| store::of_volume(&volume.team, id)));
+            subjects.extend(self.own_volume(id).await?.map(|volume| store::of_volume(&volume.team, id)));
         }
         Ok(subjects)
     }
 
     /// Returns once all that was written before is in the store, or without one on the disk.
     pub(crate) async fn flush_volume(self: &Arc<Self>, id: &VolumeId) -> Result<()> {
-        match self.catalog.volume(id).await? {
+        match self.own_volume(id).await? {
             Some(record) if self.saver.store().is_ok() => {
                 Volume { engine: self.clone(), record }.save_now().await.map(drop)
             }

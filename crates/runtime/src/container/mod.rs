@@ -15,6 +15,7 @@ mod mounts;
 mod processes;
 mod restore;
 mod seccomp;
+pub mod supervisor;
 pub mod tree;
 mod user_namespace;
 
@@ -64,7 +65,7 @@ struct Shared {
 impl Containers {
     /// `owner` tells this server's cgroups from those of others on the machine. Blocks.
     pub fn open(owner: &str, guests: &Path, run_directory: &Path, criu: &Path) -> Result<Self> {
-        let hierarchies = Hierarchies::find(&format!("hibernal-{owner}"))?;
+        let hierarchies = Hierarchies::of_server(owner)?;
         hierarchies.prepare().context("cannot set up cgroups")?;
         let cpus = CpuPool::new(hierarchies.cpus()?);
         let guest = install_guest(guests, GUEST).context("cannot install the guest")?;

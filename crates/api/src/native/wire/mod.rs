@@ -14,8 +14,8 @@ mod volume;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hibernal_engine::model::Size;
 pub use hibernal_engine::model::word;
+use hibernal_engine::model::{Member, MemberState, Size};
 use hibernal_engine::{ErrorKind, Status};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ pub struct Problem {
     /// For programs: `invalid`, `unauthorized`, `forbidden`, `rate_limited`,
     /// `sandbox_not_found`, `not_found`, `already_exists`, `conflict`,
     /// `asleep`, `interrupted`, `cannot_dump`, `damaged`, `unknown_user`, `port_closed`, `disk_full`, `limit_reached`,
-    /// `building`, `unavailable` or `internal`.
+    /// `building`, `unavailable`, `unanswered` or `internal`.
     pub code: String,
 }
 
@@ -102,6 +102,7 @@ impl Problem {
             (_, 404) => "not_found",
             (_, 502) => "port_closed",
             (_, 503) => "unavailable",
+            (_, 504) => "unanswered",
             (_, ..500) => "invalid",
             _ => "internal",
         };
@@ -148,6 +149,41 @@ pub struct ServerStatus {
     pub hibernation: String,
     /// Null without a store, when a lost host loses its sandboxes.
     pub store: Option<StoreStatus>,
+    /// Those of a cluster, for an admin of the default team. All else but `sandboxes` is of the node that has answered.
+    #[serde(default)]
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct Node {
+    pub id: String,
+    /// `up`, `draining`, `away` or `lost`.
+    pub state: String,
+    pub host: Option<String>,
+    pub version: Option<String>,
+    pub started_at: Timestamp,
+    /// Whether one more sandbox could start without another making way.
+    pub has_room: bool,
+    /// The limits of its sandboxes against its memory, or their number against its limit if that is more.
+    pub load_percent: u32,
+}
+
+impl From<Member> for Node {
+    fn from(Member { node, life, state, facts }: Member) -> Self {
+        let (has_room, load_percent) =
+            facts.as_ref().map_or((false, 0), |facts| (facts.has_room, facts.load));
+        let (host, version) = facts.map(|facts| (facts.host, facts.version)).unzip();
+        let has_room = has_room && state == MemberState::Up;
+        Self {
+            id: node.to_string(),
+            state: word(&state),
+            host,
+            version,
+            started_at: life,
+            has_room,
+            load_percent,
+        }
+    }
 }
 
 impl ServerStatus {
@@ -168,6 +204,7 @@ impl ServerStatus {
             can_hibernate: status.hibernation.is_ok(),
             hibernation: status.hibernation.unwrap_or_else(|error| error.message),
             store: status.store.map(Into::into),
+            nodes: status.nodes.into_iter().map(Into::into).collect(),
         }
     }
 }

@@ -228,7 +228,7 @@ pub struct Recovery {
 
 impl Sandbox {
     pub(crate) fn of(record: &model::Sandbox, saving: Option<Saving>) -> Self {
-        let lag = saving.as_ref().map(|saving| Seconds(saving.lag));
+        let lag = saving.as_ref().and_then(|saving| saving.lag).map(Seconds);
         let Saving { last, failure, is_held, download, .. } = saving.unwrap_or_default();
         Self {
             id: record.id.to_string(),

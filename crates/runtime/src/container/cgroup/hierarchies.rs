@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::{read, remove, write};
 
-const MOUNTS: &str = "/sys/fs/cgroup";
+pub(super) const MOUNTS: &str = "/sys/fs/cgroup";
 /// Nothing is set in the last, but Docker starts no container without it.
 const V1_CONTROLLERS: [&str; 7] = ["freezer", "memory", "pids", "cpu", "cpuacct", "cpuset", "devices"];
 const V2_CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuset"];
@@ -45,6 +45,10 @@ impl Hierarchies {
             }
         }
         Ok(Self { owner: owner.into(), mounts, v2: false })
+    }
+
+    pub(in crate::container) fn of_server(owner: &str) -> Result<Self> {
+        Self::find(&format!("hibernal-{owner}"))
     }
 
     pub(in crate::container) fn is_v2(&self) -> bool {

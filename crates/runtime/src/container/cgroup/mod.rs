@@ -10,6 +10,7 @@
 mod control;
 mod freezer;
 mod hierarchies;
+mod whole;
 
 use std::fs::{self, File};
 use std::io;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use self::control::{field, read, remove_all, walk, write};
 pub(super) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
+pub(super) use self::whole::take_own_as_root;
 use super::user_namespace::ROOT_ID;
 use crate::{Limits, Usage};
 

@@ -1,0 +1,6 @@
+apiVersion: v2
+name: hibernal
+description: Persistent sandboxes for AI agents
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"

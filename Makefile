@@ -9,6 +9,8 @@ export BUILD ?= debug
 WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
 POSTGRES := target/postgres/unpacked
+KUBERNETES := target/kubernetes/installed
+CLUSTER := $(KUBERNETES) target/containerd/unpacked target/busybox $(BASE) $(WHEEL) $(TOOLS) $(POSTGRES)
 ISOLATED := $(SUDO) scripts/isolated.sh
 
 .PHONY: run build build-debug build-release image wheel test test-rust test-inputs lint bench install-run install-test
@@ -56,8 +58,8 @@ lint: install-test $(WHEEL)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(TOOLS)
-	$(ISOLATED) env PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
+bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(CLUSTER) image
+	$(ISOLATED) env BUILD=release PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
 
 install-run:
 	@scripts/install.sh run

@@ -13,6 +13,7 @@ from harness.server import Server
 from harness.world import World
 
 from . import (
+    cluster,
     copies,
     density,
     lag,
@@ -84,6 +85,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
         stack.enter_context(closing(World(scratch))), alone(scratch, stack), stack
     ),
     "opensandbox": lambda *place: opensandbox.measure(alone(*place)),
+    "cluster": cluster.measure,
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),
     "operations": lambda scratch, _: operations.measure(scratch),

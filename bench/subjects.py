@@ -10,7 +10,7 @@ from typing import Protocol
 from e2b import Sandbox
 
 from harness import BASE, GIB, ROOT, sh, until
-from harness.server import KEY, Box, Server
+from harness.server import Box, Server
 
 from .thin import Thin
 
@@ -123,7 +123,7 @@ class Native:
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.http = Thin(("127.0.0.1", server.port), {"Authorization": f"Bearer {KEY}"})
+        self.http = Thin((server.http.base_url.host, server.port), {"Authorization": f"Bearer {server.key}"})
 
     def create(self, large: bool = False) -> str:
         sizes = {"memory_bytes": 5 * GIB, "disk_bytes": 12 * GIB} if large else {}

@@ -1,4 +1,4 @@
-# docs/cluster.md explains these.
+# See docs/cluster.md.
 
 image:
   # Where you have pushed what "make image" builds.
@@ -25,7 +25,8 @@ bucket:
   # Such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL. They go into the Secret.
   variables: {}
 
-# Each is made at the first install where it is empty, and kept at an uninstall.
+# Each is made at the first install where it is empty, and kept at an uninstall. Give both where the chart is
+# rendered without its cluster, as by "helm template".
 keys:
   master: ""
   admin: ""
@@ -52,6 +53,7 @@ ingress:
   host: ""
   # With a certificate for both.
   tlsSecret: ""
+  # Uploads are large and streams are long, so turn off the controller's buffering and its limits on size and time.
   annotations: {}
 
 # It looks after the Sandbox resources of the release's namespace.
@@ -66,7 +68,8 @@ serviceAccount:
   annotations: {}
 
 # A node counts on all of its machine's memory, so give it no limit and a machine of its own.
-resources: {}
+resources:
+  requests: {cpu: 500m, memory: 1Gi}
 oneNodePerMachine: true
 nodeSelector: {}
 tolerations: []

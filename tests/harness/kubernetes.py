@@ -10,6 +10,7 @@ from typing import Any
 from . import ROOT, free_port, kernel, sh, until
 from .web import Authority
 
+UNPACKED = ROOT / "target/containerd/usr"
 PROGRAMS = ROOT / "target/kubernetes/bin"
 #: This namespace, as machines and pods reach it.
 GATEWAY = "10.200.0.1"
@@ -27,7 +28,11 @@ class ControlPlane:
         self.config = self.config_for(self.port)
 
         etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-        urls = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}", f"--listen-peer-urls={peers}"]
+        urls = [
+            f"--listen-client-urls={etcd}",
+            f"--advertise-client-urls={etcd}",
+            f"--listen-peer-urls={peers}",
+        ]
         self.spawn("etcd", f"--data-dir={directory}/etcd", "--unsafe-no-fsync", *urls)
         self.spawn(
             "kube-apiserver",
@@ -53,7 +58,10 @@ class ControlPlane:
 
     def config_for(self, port: int) -> Path:
         """An administrator's, who reaches the API server at that port."""
-        cluster = {"server": f"https://{self.address}:{port}", "certificate-authority": str(self.authority.certificate)}
+        cluster = {
+            "server": f"https://{self.address}:{port}",
+            "certificate-authority": str(self.authority.certificate),
+        }
         user = {"client-certificate": str(self.admin[0]), "client-key": str(self.admin[1])}
         config = {
             "current-context": "lab",
@@ -71,7 +79,9 @@ class ControlPlane:
 
     def run(self, program: str, *arguments: str, input: str = "", check: bool = True) -> str:
         env = {"KUBECONFIG": str(self.config), "HOME": str(self.directory), "PATH": os.environ["PATH"]}
-        done = subprocess.run([PROGRAMS / program, *arguments], env=env, input=input, capture_output=True, text=True)
+        done = subprocess.run(
+            [PROGRAMS / program, *arguments], env=env, input=input, capture_output=True, text=True
+        )
         if check and done.returncode != 0:
             raise RuntimeError(f"{program} {' '.join(arguments)}: {done.stderr}")
         return done.stdout
@@ -104,7 +114,7 @@ class Machine:
     def start(self) -> None:
         self.volume.mkdir(parents=True, exist_ok=True)
         env = {
-            "PATH": f"{PROGRAMS}:{ROOT}/target/containerd/usr/bin:{ROOT}/target/containerd/usr/sbin:/usr/sbin:/usr/bin",
+            "PATH": f"{PROGRAMS}:{UNPACKED}/bin:{UNPACKED}/sbin:/usr/sbin:/usr/bin",
             "PLUGINS": f"{ROOT}/target/containerd/usr/lib/cni",
             "KUBECONFIG": str(self.lab.config),
             "AUTHORITY": str(self.lab.authority.certificate),

@@ -1,4 +1,4 @@
-"""A cluster whose nodes are plain processes. Each reaches the API server and PostgreSQL by a wire that can be cut."""
+"""Nodes as plain processes. Each reaches the API server and PostgreSQL by a wire that can be cut."""
 
 import os
 import select
@@ -57,7 +57,9 @@ class Node(Host):
         self.variables |= {
             "HIBERNAL_MASTER_KEY": MASTER_KEY,
             "HIBERNAL_LEASE": f"{LEASE}s",
-            "HIBERNAL_CATALOG": cluster.catalog.replace(f":{cluster.postgres.port}/", f":{self.to_catalog.port}/"),
+            "HIBERNAL_CATALOG": cluster.catalog.replace(
+                f":{cluster.postgres.port}/", f":{self.to_catalog.port}/"
+            ),
             "KUBECONFIG": str(cluster.kubernetes.config_for(self.to_kubernetes.port)),
         }
 

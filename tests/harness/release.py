@@ -13,7 +13,7 @@ from . import BASE, BINARY, ROOT, until
 from .kubernetes import GATEWAY, Lab, Machine
 from .postgres import Postgres
 from .s3 import Bucket, Minio, credentials
-from .server import Box, Server
+from .server import Box, Refused, Server
 
 NODES = "--selector=app.kubernetes.io/component=node"
 
@@ -22,19 +22,21 @@ class Client(Server):
     """Of a server that it has not started."""
 
     def __init__(self, address: str, key: str) -> None:
-        self.url, self.key = f"http://{address}:8700", key
+        self.url, self.port, self.key = f"http://{address}:8700", 8700, key
         timeout = httpx.Timeout(120, connect=1)
         # A Service picks a pod for each connection.
         self.http = httpx.Client(
-            base_url=self.url, headers={"Authorization": f"Bearer {key}", "Connection": "close"}, timeout=timeout
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {key}", "Connection": "close"},
+            timeout=timeout,
         )
 
 
 class Release:
-    def __init__(self, scratch: Path, stack: ExitStack) -> None:
+    def __init__(self, scratch: Path, stack: ExitStack, *postgres: str) -> None:
         self.lab = lab = Lab(scratch / "lab", BINARY.with_name("image.tar"))
         stack.callback(lab.close)
-        self.postgres = Postgres(Path(tempfile.mkdtemp(dir=scratch)), address=GATEWAY)
+        self.postgres = Postgres(Path(tempfile.mkdtemp(dir=scratch)), *postgres, address=GATEWAY)
         stack.callback(self.postgres.crash)
         stack.callback((minio := Minio(Path(tempfile.mkdtemp(dir=scratch)), GATEWAY)).close)
         self.values: dict[str, Any] = {
@@ -43,7 +45,7 @@ class Release:
             "volume": {"storageClass": "local"},
             "postgres": {"url": self.postgres.create()},
             "bucket": {"url": Bucket(minio).url, "variables": credentials(minio.port, GATEWAY)},
-            "ingress": {"enabled": True, "host": "sandboxes.test"},
+            "ingress": {"enabled": True, "host": "sandboxes.test", "tlsSecret": "certificate"},
             "settings": {"pool-max": "6GiB", "spares": 2, "egress-deny": ["a.test", "b.test"]},
         }
         self.helm("install")
@@ -54,7 +56,9 @@ class Release:
         self.await_spares()
 
     def helm(self, verb: str) -> None:
-        self.lab.run("helm", verb, "hibernal", f"{ROOT}/deploy/chart", "--values=-", input=json.dumps(self.values))
+        self.lab.run(
+            "helm", verb, "hibernal", f"{ROOT}/deploy/chart", "--values=-", input=json.dumps(self.values)
+        )
 
     def pods(self) -> dict[str, dict[str, Any]]:
         return {pod["metadata"]["name"]: pod for pod in self.lab.get("pods", NODES)["items"]}
@@ -67,7 +71,7 @@ class Release:
         seen = set()
 
         def is_whole() -> bool:
-            with suppress(httpx.TransportError):
+            with suppress(httpx.TransportError, Refused):
                 status = self.service.call("GET", "status")
                 if [node["has_room"] for node in status["nodes"]] == [True, True]:
                     seen.add(status["node"])
@@ -84,7 +88,7 @@ class Release:
         return str(next(it["host"] for it in box.server.call("GET", "status")["nodes"] if it["id"] == node))
 
     def sides(self, box: Box) -> tuple[Machine, Client]:
-        """The sandbox's machine, and the pod on the other one, through which the Service is reached from here on."""
+        """The sandbox's machine, and the pod on the other, which leads to the Service from here on."""
         own, pods = self.pod_of(box), self.pods()
         machine, other = sorted(self.lab.machines, key=lambda it: it.name != pods[own]["spec"]["nodeName"])
         self.lab.enter_at(other)

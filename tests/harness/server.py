@@ -58,6 +58,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         self.key = KEY
         self.variables: dict[str, str] = {}
+        self.wrapper: list[str] = []
         self.process: subprocess.Popen[bytes]
 
     def with_key(self, key: str) -> "Server":
@@ -69,7 +70,13 @@ class Server:
 
     def launch(self, *flags: str, crash_at: str = "") -> None:
         """Returns as soon as the server answers, or has crashed as it was asked to."""
-        command = [str(BINARY), *self.command, f"--data-dir={self.directory}", f"--listen=127.0.0.1:{self.port}"]
+        command = [
+            *self.wrapper,
+            str(BINARY),
+            *self.command,
+            f"--data-dir={self.directory}",
+            f"--listen=127.0.0.1:{self.port}",
+        ]
         env = os.environ | {"HIBERNAL_API_KEY": KEY, "HIBERNAL_CRASH_AT": crash_at} | self.variables
         if Server.new_catalog and not (self.directory / "lock").exists():
             self.directory.mkdir(exist_ok=True)

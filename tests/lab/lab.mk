@@ -3,8 +3,8 @@
 .PHONY: test-lab test-long test-minio test-vm test-nodes test-kubernetes install-lab
 
 # The VM keeps only one CPU busy, so the other parts run beside it.
-test-lab: build-$(BUILD) test-inputs $(WHEEL) $(TOOLS) $(POSTGRES) target/lab/kernel/initramfs
-	$(MAKE) --jobs 2 --keep-going test-vm test-long test-minio
+test-lab: build-$(BUILD) test-inputs $(CLUSTER) target/$(BUILD)/image.tar target/lab/kernel/initramfs
+	$(MAKE) --jobs 2 --keep-going --assume-old=target/$(BUILD)/image.tar test-vm test-long test-minio test-nodes test-kubernetes
 
 test-long: build-$(BUILD) test-inputs $(WHEEL)
 	$(ISOLATED) $(VENV)/bin/pytest -m long $(TESTS)
@@ -15,9 +15,6 @@ test-minio: build-$(BUILD) $(BASE) $(WHEEL) target/busybox $(TOOLS) $(POSTGRES)
 # On a stock kernel with cgroup v2, in an emulated VM.
 test-vm: build-$(BUILD) $(BASE) $(VENV)/installed target/lab/kernel/initramfs
 	$(ISOLATED) tests/lab/run.sh $(TESTS)
-
-KUBERNETES := target/kubernetes/installed
-CLUSTER := $(KUBERNETES) target/containerd/unpacked target/busybox $(BASE) $(WHEEL) $(TOOLS) $(POSTGRES)
 
 # Nodes as plain processes, with a real API server for their Leases.
 test-nodes: build-$(BUILD) $(CLUSTER)

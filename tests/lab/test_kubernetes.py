@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 from e2b import Sandbox
+from e2b.api import client_sync
 
 from harness import until
 from harness.effects import Effects
@@ -32,6 +33,9 @@ def installed(scratch: Path, world: World) -> Iterator[Release]:
 @pytest.fixture
 def release(installed: Release) -> Iterator[Release]:
     installed.await_whole()
+    # The SDK keeps its connections to the Service, which may lead through a machine that has gone.
+    client_sync._transports.clear()
+    client_sync._httpx_transports.clear()
     yield installed
     installed.service.purge_all()
     lines = [line for pod in installed.pods() for line in installed.log(pod)]
@@ -40,7 +44,12 @@ def release(installed: Release) -> Iterator[Release]:
 
 
 def sdk(server: Server) -> dict[str, Any]:
-    return {"api_url": server.url, "sandbox_url": server.url, "api_key": server.key, "domain": "sandboxes.test"}
+    return {
+        "api_url": server.url,
+        "sandbox_url": server.url,
+        "api_key": server.key,
+        "domain": "sandboxes.test",
+    }
 
 
 def start_once(sandbox: Sandbox, script: str, key: str) -> str:
@@ -85,17 +94,27 @@ def test_drill_passes_through_the_service(release: Release) -> None:
 
 def test_accounts_may_do_only_what_they_need(release: Release) -> None:
     def granted(account: str) -> set[str]:
-        lines = release.lab.kubectl("auth", "can-i", "--list", f"--as=system:serviceaccount:default:{account}")
+        lines = release.lab.kubectl(
+            "auth", "can-i", "--list", f"--as=system:serviceaccount:default:{account}"
+        )
         return {" ".join(line.replace("[]", "").split()) for line in lines.splitlines()}
 
     anybodys = granted("default")
-    assert granted("hibernal-node") - anybodys == {"leases.coordination.k8s.io [get list create update delete]"}
+    assert granted("hibernal-node") - anybodys == {
+        "leases.coordination.k8s.io [get list create update delete]"
+    }
     assert granted("hibernal-controller") - anybodys == {
         "sandboxes.hibernal.dev [list watch patch]",
         "sandboxes.hibernal.dev/status [patch]",
     }
     hosts = [rule["host"] for rule in release.lab.get("ingress", "hibernal")["spec"]["rules"]]
     assert hosts == [release.service.call("GET", "status")["domain"], "*.sandboxes.test"]
+    assert release.lab.get("secret", "hibernal-master")["immutable"]
+    assert (
+        release.service.create()
+        .call("POST", "ports/80/links", json={"expires_after_seconds": 9})["url"]
+        .startswith("https://80-")
+    )
     assert until(lambda: release.lab.get("pdb", "hibernal")["status"]["disruptionsAllowed"]) == 1
 
 
@@ -103,21 +122,43 @@ def test_resource_makes_changes_and_removes_its_sandbox(release: Release) -> Non
     lab, service = release.lab, release.service
 
     def apply(name: str = "task", **spec: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        lab.apply({"apiVersion": "hibernal.dev/v1alpha1", "kind": "Sandbox", "metadata": {"name": name}, "spec": spec})
+        lab.apply(
+            {
+                "apiVersion": "hibernal.dev/v1alpha1",
+                "kind": "Sandbox",
+                "metadata": {"name": name},
+                "spec": spec,
+            }
+        )
 
         def observed() -> tuple[dict[str, Any], dict[str, Any]] | None:
             found = lab.get("sandbox", name)
             ready = next(iter(found.get("status", {}).get("conditions", [])), {})
-            return (found["status"], ready) if ready.get("observedGeneration") == found["metadata"]["generation"] else None
+            return (
+                (found["status"], ready)
+                if ready.get("observedGeneration") == found["metadata"]["generation"]
+                else None
+            )
 
         return until(observed)
 
     status, ready = apply(state="Running", memory="256Mi", env={"GIVEN": "yes"})
     assert (status["state"], ready["type"], ready["status"]) == ("Running", "Ready", "True")
-    assert (box := Box(service, "task")).out("echo $GIVEN | tee file") == "yes" and box.info()["id"] == status["id"]
+    assert (box := Box(service, "task")).out("echo $GIVEN | tee file") == "yes" and box.info()[
+        "id"
+    ] == status["id"]
     assert apply(state="Hibernated", memory="512Mi", env={"GIVEN": "yes"})[0]["state"] == "Hibernated"
-    assert [box.info()[it] for it in ["state", "memory_bytes", "wake_on_access"]] == ["hibernated", 512 << 20, False]
-    assert lab.kubectl("get", "sandboxes", "--no-headers").split()[:4] == ["task", "Hibernated", "True", status["id"]]
+    assert [box.info()[it] for it in ["state", "memory_bytes", "wake_on_access"]] == [
+        "hibernated",
+        512 << 20,
+        False,
+    ]
+    assert lab.kubectl("get", "sandboxes", "--no-headers").split()[:4] == [
+        "task",
+        "Hibernated",
+        "True",
+        status["id"],
+    ]
     apply(env={"GIVEN": "yes"})
     assert box.out("cat file") == "yes"
     with pytest.raises(RuntimeError, match="counts only when the sandbox is made"):
@@ -131,7 +172,9 @@ def test_resource_makes_changes_and_removes_its_sandbox(release: Release) -> Non
     assert (box.state()[0], taken.state()[0]) == ("removed", "running")
 
 
-def test_rolling_upgrade_keeps_a_token_in_memory_and_a_keyed_command_running(release: Release, effects: Effects) -> None:
+def test_rolling_upgrade_keeps_a_token_in_memory_and_a_keyed_command_running(
+    release: Release, effects: Effects
+) -> None:
     sandbox, token = Sandbox.create(timeout=900, **sdk(release.service)), os.urandom(8).hex()
     script = f'curl -sS {effects.url("upgrade")}; read token; touch held; read line; echo "$token $line"'
     held = sandbox.commands.run(script, envs={"HIBERNAL_OP": "key"}, background=True, stdin=True)
@@ -148,10 +191,14 @@ def test_rolling_upgrade_keeps_a_token_in_memory_and_a_keyed_command_running(rel
     sandbox.commands.send_stdin(held.pid, "survived\n")
     assert start_once(sandbox, script, "key") == f"done\n{token} survived\n"
     info = Box(release.service, sandbox.sandbox_id).info()
-    assert (effects.counts, info["boots"], info["recovery"]) == ({"upgrade": 1}, 1, None) and info["generation"] > 1
+    assert (effects.counts, info["boots"], info["recovery"]) == ({"upgrade": 1}, 1, None) and info[
+        "generation"
+    ] > 1
 
 
-def test_machine_that_is_cut_off_and_healed_never_runs_beside_the_new_copy(release: Release, effects: Effects) -> None:
+def test_machine_that_is_cut_off_and_healed_never_runs_beside_the_new_copy(
+    release: Release, effects: Effects
+) -> None:
     work = Work(release, effects)
     machine, survivor = release.sides(Box(release.service, work.id))
     machine.cut()
@@ -171,7 +218,9 @@ def test_machine_that_is_cut_off_and_healed_never_runs_beside_the_new_copy(relea
         work.require_each_ran_once(through)
 
 
-def test_machine_that_dies_with_its_volume_under_a_writer_loses_at_most_the_bound(release: Release, effects: Effects) -> None:
+def test_machine_that_dies_with_its_volume_under_a_writer_loses_at_most_the_bound(
+    release: Release, effects: Effects
+) -> None:
     work = Work(release, effects)
     machine, survivor = release.sides(box := Box(release.service, work.id))
     until(lambda: float(box.out("tail -n 1 clock")) > work.saved + 6)
@@ -182,7 +231,10 @@ def test_machine_that_dies_with_its_volume_under_a_writer_loses_at_most_the_boun
     sandbox = await_recovery(survivor, work.id)
     assert died_at - max(5, lag + 1) < last_tick(sandbox) < died_at + 1
     report = Box(survivor, work.id).info()["recovery"]
-    assert (report["reason"], json.loads(sandbox.files.read("/dev/.hibernal/status.json"))["recovery"]["reason"]) == ("host_lost",) * 2
+    assert (
+        report["reason"],
+        json.loads(sandbox.files.read("/dev/.hibernal/status.json"))["recovery"]["reason"],
+    ) == ("host_lost",) * 2
     work.require_each_ran_once(sandbox)
 
     # Its pod comes back as a new node.

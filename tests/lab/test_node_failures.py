@@ -13,7 +13,7 @@ from harness.nodes import LEASE, MASTER_KEY, Cluster, Node, states
 from harness.server import Box, Refused
 
 #: It notes the time, twenty times a second.
-CLOCK = "python -c 'import time\nwhile 1: print(time.time(), file=open(\"/clock\", \"a\")); time.sleep(0.05)'"
+CLOCK = 'python -c \'import time\nwhile 1: print(time.time(), file=open("/clock", "a")); time.sleep(0.05)\''
 
 
 def ticks(box: Box) -> list[float]:
@@ -26,11 +26,18 @@ def leases(cluster: Cluster) -> list[str]:
 
 
 def is_frozen(node: Node) -> bool:
-    files = [path for root in kernel.cgroup_roots(node.owner) for name in ("freezer.state", "cgroup.freeze") if (path := root / name).exists()]
+    files = [
+        path
+        for root in kernel.cgroup_roots(node.owner)
+        for name in ("freezer.state", "cgroup.freeze")
+        if (path := root / name).exists()
+    ]
     return files[0].read_text().strip() in ("FROZEN", "1")
 
 
-def test_crashed_server_is_started_again_and_a_pod_that_returns_in_time_keeps_its_disks(cluster: Cluster) -> None:
+def test_crashed_server_is_started_again_and_a_pod_that_returns_in_time_keeps_its_disks(
+    cluster: Cluster,
+) -> None:
     one, other = cluster.pair("--lease=30s")
     running, sleeper = (other.adopt(one.make(leave_out=["/unsaved"])) for _ in range(2))
     pythons = [Python(running), Python(sleeper)]
@@ -51,11 +58,32 @@ def test_crashed_server_is_started_again_and_a_pod_that_returns_in_time_keeps_it
     assert running.info()["recovery"]["reason"] == "guest_died"
 
 
+def test_node_whose_server_keeps_failing_loses_its_sandboxes_to_another(cluster: Cluster) -> None:
+    broken, other = cluster.pair()
+    (box := other.adopt(broken.make())).out("echo kept >/file")
+    box.save()
+    # It fails on this after it has joined.
+    (guests := broken.directory / "guests").rename(aside := broken.directory / "aside")
+    guests.touch()
+    broken.crash()
+    until(lambda: other.list()[0]["node"] == other.id, 120)
+    assert box.out("cat /file") == "kept"
+    guests.unlink()
+    aside.rename(guests)
+    broken.destroy()
+
+
 def test_all_that_a_dead_node_had_goes_to_another(cluster: Cluster, effects: Effects) -> None:
     dying, other = cluster.pair()
     dying.cli("volume", "create", "data")
-    running = other.adopt(dying.make(wake_on_access=False, mounts=[{"path": "/data", "source": {"type": "volume", "name": "data"}}]))
-    sleeper, removed, ephemeral = (other.adopt(dying.make(**it)) for it in [{}, {}, {"lifetime_seconds": 999}])
+    running = other.adopt(
+        dying.make(
+            wake_on_access=False, mounts=[{"path": "/data", "source": {"type": "volume", "name": "data"}}]
+        )
+    )
+    sleeper, removed, ephemeral = (
+        other.adopt(dying.make(**it)) for it in [{}, {}, {"lifetime_seconds": 999}]
+    )
     running.out(effects.command("done") + "; echo shared >/data/file", env={"HIBERNAL_OP": "done"})
     running.spawn(effects.command("open") + "; sleep 999", env={"HIBERNAL_OP": "open"})
     token = (python := Python(sleeper))("(token := os.urandom(9).hex())")
@@ -72,11 +100,18 @@ def test_all_that_a_dead_node_had_goes_to_another(cluster: Cluster, effects: Eff
     dying.destroy()
 
     # Nobody has to ask for it.
-    until(lambda: {it["id"]: (it["state"], it["node"]) for it in other.list()}[running.id] == ("running", other.id))
+    until(
+        lambda: (
+            {it["id"]: (it["state"], it["node"]) for it in other.list()}[running.id] == ("running", other.id)
+        )
+    )
     info = running.info()
     assert (info["recovery"]["reason"], info["metadata"]) == ("host_lost", {"late": "yes"})
     assert running.out("cat /done /data/file").split() == ["ran", "shared"]
-    assert running.run(effects.command("done") + "; echo shared >/data/file", env={"HIBERNAL_OP": "done"}).retry == "replayed"
+    assert (
+        running.run(effects.command("done") + "; echo shared >/data/file", env={"HIBERNAL_OP": "done"}).retry
+        == "replayed"
+    )
     with pytest.raises(Refused, match="outcome_unknown"):
         running.run(effects.command("open") + "; sleep 999", env={"HIBERNAL_OP": "open"})
     assert effects.counts == {"done": 1, "open": 1}
@@ -91,12 +126,14 @@ def test_all_that_a_dead_node_had_goes_to_another(cluster: Cluster, effects: Eff
     assert other.report("verify")["damaged"] == []
 
 
-def test_node_that_is_cut_off_freezes_first_and_on_its_return_keeps_what_was_unsaved(cluster: Cluster) -> None:
+def test_node_that_is_cut_off_freezes_first_and_on_its_return_keeps_what_was_unsaved(
+    cluster: Cluster,
+) -> None:
     cut, other = cluster.pair()
     box, purged = other.adopt(cut.make()), other.adopt(cut.make())
     for it in (box, purged):
         it.spawn(CLOCK)
-        until(lambda it=it: it.run("test -s /clock").code == 0)  # type: ignore[misc]
+        until(lambda it=it: it.run("test -s /clock").code == 0)
         it.save()
 
     # One commit is still on its way when the node is fenced.
@@ -174,7 +211,11 @@ def test_stopping_node_sends_away_what_runs_and_leaves_its_sleepers_to_whoever_a
     pythons = {box.id: Python(box) for box in (running, asked, left, ephemeral)}
     tokens = {id: python("(token := os.urandom(9).hex())") for id, python in pythons.items()}
     keyed = running.spawn("read line; echo $line", stdin=True, env={"HIBERNAL_OP": "key"})
-    Python(undumpable)("import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); stuck = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW); stuck.send(b'\\x14\\0\\0\\0\\x12\\0\\x01\\x03' + bytes(12))")
+    Python(undumpable)(
+        "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
+        "stuck = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW);"
+        "stuck.send(b'\\x14\\0\\0\\0\\x12\\0\\x01\\x03' + bytes(12))"
+    )
     undumpable.out("echo last >/file")
     for box in (asked, left):
         box.pause("hibernated")
@@ -185,7 +226,10 @@ def test_stopping_node_sends_away_what_runs_and_leaves_its_sleepers_to_whoever_a
     assert (running.info()["deadline"], running.info()["recovery"]) == (deadline, None)
     running.call("POST", f"commands/{keyed}/input", content=b"carried on\n")
     assert running.run("read line; echo $line", env={"HIBERNAL_OP": "key"}).stdout == b"carried on\n"
-    assert (undumpable.info()["recovery"]["reason"], undumpable.out("cat /file")) == ("cannot_hibernate", "last")
+    assert (undumpable.info()["recovery"]["reason"], undumpable.out("cat /file")) == (
+        "cannot_hibernate",
+        "last",
+    )
     assert pythons[asked.id]("token") == tokens[asked.id] and states(other)[leaving.id]["state"] == "away"
 
     leaving.start()
@@ -209,7 +253,9 @@ def test_crash_during_a_move_loses_nothing(cluster: Cluster, step: str) -> None:
     assert python("token") == token
 
 
-def test_single_server_becomes_a_cluster_which_is_recovered_from_its_store_alone(hosts: Hosts, cluster: Cluster) -> None:
+def test_single_server_becomes_a_cluster_which_is_recovered_from_its_store_alone(
+    hosts: Hosts, cluster: Cluster
+) -> None:
     single = hosts.empty(HIBERNAL_MASTER_KEY=MASTER_KEY)
     single.cli("template", "import", "base", str(hosts.root))
     (box := single.create(env={"KEPT": "yes"})).out("echo single >/file")

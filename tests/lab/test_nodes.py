@@ -38,14 +38,23 @@ def test_any_node_answers_for_a_sandbox_with_streams_websockets_and_mcp(cluster:
         assert next(lines)["text"] == "second\n"
 
     box.write("/echo.py", (ROOT / "tests/echo_server.py").read_bytes())
-    box.spawn("python -c 'import sys; sys.modules[\"_hashlib\"] = None; exec(open(\"/echo.py\").read())' 127.0.0.1 8000")
+    box.spawn(
+        'python -c \'import sys; sys.modules["_hashlib"] = None; exec(open("/echo.py").read())\''
+        " 127.0.0.1 8000"
+    )
     host = f"8000-{box.id}.localhost"
     until(lambda: httpx.get(other.url, headers={"Host": host}).status_code == 418)
     client = httpx.Client(transport=httpx.HTTPTransport(local_address="127.0.0.9"))
     seen = client.get(f"{other.url}/a%2Fb?c", headers={"Host": host, "Hibernal-Hop": "forged"}).json()
-    assert (seen["path"], seen["headers"]["x-forwarded-host"], seen["headers"]["x-forwarded-for"]) == ("/a%2Fb?c", host, "127.0.0.9")
+    assert (seen["path"], seen["headers"]["x-forwarded-host"], seen["headers"]["x-forwarded-for"]) == (
+        "/a%2Fb?c",
+        host,
+        "127.0.0.9",
+    )
     assert "hibernal-hop" not in seen["headers"]
-    with connect(f"ws://{host}/", sock=socket.create_connection(("127.0.0.1", other.port)), subprotocols=["chat"]) as ws:
+    with connect(
+        f"ws://{host}/", sock=socket.create_connection(("127.0.0.1", other.port)), subprotocols=["chat"]
+    ) as ws:
         ws.send("there")
         assert [ws.recv(), ws.recv()] == ["/", "there"]
 
@@ -72,7 +81,7 @@ def test_only_a_node_with_the_master_key_is_let_in(cluster: Cluster) -> None:
 
     (unfit := cluster.prepare()).variables["HIBERNAL_MASTER_KEY"] = "v1:" + "8" * 64
     assert "its nodes have another master key" in complaint(unfit)
-    (unfit := cluster.prepare()).command = ("serve",)  # type: ignore[misc]
+    (unfit := cluster.prepare()).command = ("serve",)
     assert "a node needs a supervisor" in complaint(unfit)
     (unfit := cluster.prepare()).flags = ()
     assert "holds a cluster's catalog" in complaint(unfit)
@@ -94,7 +103,9 @@ def test_new_sandboxes_go_where_there_is_room_and_the_template(cluster: Cluster,
         create(0)
     until(lambda: not any(it["has_room"] for it in states(one).values()))
     metrics = {it.name: it for it in text_string_to_metric_families(one.http.get("/metrics").text)}
-    assert [metrics[f"hibernal_{name}"].samples[0].value for name in ["nodes_up", "nodes_with_room", "load_ratio"]] == [2, 0, 1]
+    assert [
+        metrics[f"hibernal_{name}"].samples[0].value for name in ["nodes_up", "nodes_with_room", "load_ratio"]
+    ] == [2, 0, 1]
 
     # Both copies go with the last sandbox that needs one.
     other.cli("template", "rm", "tiny")
@@ -129,18 +140,27 @@ def test_sleeper_wakes_at_its_disk_or_moves_with_its_memory_when_that_node_is_fu
     until(lambda: states(other)[one.id]["has_room"])
     assert other.create(template=before).info()["node"] == one.id
     other.purge_all()
-    until(lambda: [node.subvolumes(kind) for node in (one, other) for kind in ("disks", "snapshots", "images")] == [[]] * 6)
+    until(
+        lambda: (
+            [node.subvolumes(kind) for node in (one, other) for kind in ("disks", "snapshots", "images")]
+            == [[]] * 6
+        )
+    )
     until(lambda: not cluster.hosts.bucket.objects("default/saves/s"))
 
 
 def test_keys_secrets_quotas_and_request_keys_hold_on_every_node_at_once(cluster: Cluster) -> None:
     nodes = one, other = cluster.pair()
-    key = one.call("POST", "teams", json={"name": "blue", "templates": ["base"], "settings": {"quota": {"running": 3}}})["key"]
+    key = one.call(
+        "POST", "teams", json={"name": "blue", "templates": ["base"], "settings": {"quota": {"running": 3}}}
+    )["key"]
     blues = [node.with_key(key) for node in nodes]
     assert blues[1].call("GET", "status")["team"] == "blue"
 
     def make_key(number: int) -> str:
-        return str(blues[number % 2].call("POST", "keys", json={"name": f"k{number}", "role": "member"})["key"])
+        return str(
+            blues[number % 2].call("POST", "keys", json={"name": f"k{number}", "role": "member"})["key"]
+        )
 
     def create(number: int) -> Box | None:
         with suppress(Refused):
@@ -148,7 +168,9 @@ def test_keys_secrets_quotas_and_request_keys_hold_on_every_node_at_once(cluster
         return None
 
     def retry(number: int) -> str:
-        return str(nodes[number % 2].call("POST", "sandboxes", json={}, headers={"Idempotency-Key": "k"})["id"])
+        return str(
+            nodes[number % 2].call("POST", "sandboxes", json={}, headers={"Idempotency-Key": "k"})["id"]
+        )
 
     with ThreadPoolExecutor(8) as pool:
         members = list(pool.map(make_key, range(8)))
@@ -190,18 +212,60 @@ def test_sandboxes_of_a_volume_run_on_its_node_and_an_unused_one_moves(cluster: 
 
     right.pause("hibernated")
     both = other.create(mounts=mounting("left", "right"))
-    assert (both.out("cat /left/file /right/file; echo both >>/right/file"), both.info()["node"]) == ("left right", one.id)
+    assert (both.out("cat /left/file /right/file; echo both >>/right/file"), both.info()["node"]) == (
+        "left right",
+        one.id,
+    )
     assert right.out("cat /right/file").split() == ["right", "both"] and right.info()["node"] == one.id
     until(lambda: other.subvolumes("disks") == [])
+
+    # Each of its volumes comes into use on another node while it sleeps.
+    for box in (both, right):
+        box.pause("hibernated")
+    right.remove(purge=True)
+    other.cli("volume", "create", "third")
+    third = other.make(mounts=mounting("third"))
+    holder = other.make(mounts=mounting("third", "right"))
+    with pytest.raises(Refused, match="conflict: the volumes .* are in use on different nodes"):
+        both.resume()
+    for box in (left, third):
+        box.pause("hibernated")
+    (fork,) = both.fork()
+    assert {box.info()["node"] for box in (both, fork, holder)} == {other.id}
+
+
+def test_snapshot_with_files_that_are_not_saved_is_used_on_its_node_and_kept_if_that_returns(
+    cluster: Cluster,
+) -> None:
+    one, other = cluster.pair()
+    (box := one.make(leave_out=["/unsaved"])).out("echo kept >/unsaved")
+    snapshot = box.snapshot()
+    box.remove(purge=True)
+    (made := other.create(template=snapshot)).out("test -e /unsaved")
+    assert made.info()["node"] == one.id
+    made.remove(purge=True)
+    one.settle()
+
+    one.kill()
+    until(lambda: list(states(other)) == [other.id])
+    assert other.create(template=snapshot).run("test -e /unsaved").code == 1
+    one.start()
+    until(lambda: states(other)[one.id]["has_room"])
+    (kept,) = (it["id"] for it in other.call("GET", "snapshots")["snapshots"] if it["id"] != snapshot)
+    assert other.create(template=kept).out("cat /unsaved") == "kept"
 
 
 def test_build_is_made_on_one_node_whichever_is_asked(cluster: Cluster, tmp_path: Path) -> None:
     nodes = cluster.pair()
-    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY file /file\nRUN cat /proc/sys/kernel/random/uuid >/random\n")
+    (tmp_path / "Dockerfile").write_text(
+        "FROM base\nCOPY file /file\nRUN cat /proc/sys/kernel/random/uuid >/random\n"
+    )
     (tmp_path / "file").write_text("copied")
     for number, node in enumerate(nodes):
         node.cli("template", "build", f"built{number}", str(tmp_path))
-    first, second = (nodes[0].create(template=f"built{number}").out("cat /file /random") for number in range(2))
+    first, second = (
+        nodes[0].create(template=f"built{number}").out("cat /file /random") for number in range(2)
+    )
     assert first == second and first.startswith("copied")
     assert [it["state"] for it in nodes[1].call("GET", "builds")] == ["ready", "ready"]
     nodes[0].cli("gc")

@@ -32,6 +32,8 @@ pub struct Config {
     pub domain: String,
     /// Whether they are advertised with `https`.
     pub is_secure: bool,
+    /// Whether a proxy in front has ended TLS for every client.
+    pub is_behind_tls: bool,
     /// How long a connection may stay open before one of its requests has been let in.
     pub header_timeout: std::time::Duration,
     /// Makes a sandbox from an E2B SDK pause at its deadline and wake on access, unless it asks otherwise.

@@ -64,7 +64,7 @@ pub async fn serve(
     config: Config,
     stop: impl Future<Output = ()>,
 ) {
-    let patience = config.header_timeout;
+    let (patience, is_behind_tls) = (config.header_timeout, config.is_behind_tls);
     let routes = Arc::new(Routes::new(App { engine, config: Arc::new(config) }));
     let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
     let accept = async |Listener { socket, audience }| {
@@ -73,7 +73,10 @@ pub async fn serve(
             match socket.accept().await {
                 Ok((socket, address)) => {
                     let connection = Connection {
-                        peer: Peer { address, is_secure: matches!(audience, Audience::Secure(_)) },
+                        peer: Peer {
+                            address,
+                            is_secure: is_behind_tls || matches!(audience, Audience::Secure(_)),
+                        },
                         is_node: matches!(audience, Audience::Nodes(_)),
                         routes: routes.clone(),
                         stopping: stopping.clone(),

@@ -200,6 +200,9 @@ impl Engine {
         volumes: Vec<NewVolume>,
         keyed: Option<Keyed>,
     ) -> Result<Sandbox> {
+        if volumes.is_empty() {
+            return self.create(caller, new, keyed).await;
+        }
         self.place(caller, &new).await?;
         let (engine, caller) = (self.clone(), caller.clone());
         self.finish(async move {

@@ -50,7 +50,7 @@ use hibernal_disk::Pool;
 pub use hibernal_disk::{Attributes, Diff, Difference, Facts};
 pub use hibernal_image as image;
 use hibernal_net::Network;
-pub use hibernal_net::{Bounds, PrivateRanges, Upstream, tls};
+pub use hibernal_net::{Bounds, PrivateRanges, Upstream, is_public, tls};
 pub use hibernal_protocol as protocol;
 use hibernal_runtime::Runtime;
 pub use hibernal_runtime::container::run_if_helper;

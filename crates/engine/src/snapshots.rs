@@ -85,6 +85,13 @@ impl Engine {
         let mut scratch = Vec::new();
         if snapshot.node != self.node {
             let head = self.await_saved(&snapshot).await?;
+            if self.stored(snapshot.disk).await?.is_some_and(|it| !it.saved.partial.is_empty()) {
+                let message = format!(
+                    "the snapshot has files that are left out of its save, and that only node {} has",
+                    snapshot.node
+                );
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
             scratch = vec![self.reserve().await?, self.reserve().await?];
             let (disk, id) = (scratch[0].id, scratch[1].id);
             self.catalog.commit(store::stand_ins(&head.address, &head.commit, disk, Some(id))?).await?;

@@ -177,12 +177,16 @@ impl Engine {
         }
         // Some of those may hold work that was never saved, until the notes about them are read.
         match self.read_notes().await {
-            Ok(()) => self
-                .catalog
-                .disposable_subvolumes(&self.node)
-                .await?
-                .into_iter()
-                .for_each(|id| self.janitor.dispose(id)),
+            Ok(()) => {
+                // Those in reserve are among them, and must not be handed out once they are to be deleted.
+                let mut reserved = self.reserved.lock().await;
+                reserved.clear();
+                self.catalog
+                    .disposable_subvolumes(&self.node)
+                    .await?
+                    .into_iter()
+                    .for_each(|id| self.janitor.dispose(id));
+            }
             Err(error) => {
                 tracing::error!("cannot keep this node's unsaved work, so nothing is deleted: {error}")
             }

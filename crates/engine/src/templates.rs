@@ -230,6 +230,6 @@ impl Engine {
             self.janitor.dispose(id);
         }
         // Another node may still have one, and then this one must not take its old copy for whole.
-        self.delete_disposed().await.map(|()| true)
+        if self.cluster.is_some() { self.delete_disposed().await.map(|()| true) } else { Ok(true) }
     }
 }

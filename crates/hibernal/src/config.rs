@@ -1,6 +1,6 @@
 //! The server's settings. Each is declared once, and is a flag, a `HIBERNAL_*` variable and a key of the file.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,10 +11,11 @@ use hibernal_api::Certificate;
 use hibernal_engine::image::PrivateHosts;
 use hibernal_engine::model::{Destination, Policy, Size};
 use hibernal_engine::{
-    Bounds, ClusterSettings, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, parse_duration,
+    Bounds, ClusterSettings, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, is_public,
+    parse_duration,
 };
 
-use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location};
+use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location, variable};
 use crate::log::Log;
 use crate::{Arguments, Command};
 
@@ -55,6 +56,13 @@ pub(crate) struct Options {
     /// Where to serve every API with TLS and HTTP/2, besides --listen [default: 0.0.0.0:443, with a certificate]
     #[arg(long, env = "HIBERNAL_TLS_LISTEN", value_name = "ADDR")]
     tls_listen: Option<String>,
+    /// A proxy in front serves TLS, so links have https and cookies are secure
+    #[arg(
+        long, env = "HIBERNAL_BEHIND_TLS", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+        default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new(),
+        hide_possible_values = true,
+    )]
+    behind_tls: bool,
     /// How long a connection may stay open before one of its requests has been let in
     #[arg(long, env = "HIBERNAL_HEADER_TIMEOUT", value_name = "DURATION", value_parser = parse_duration, default_value = "15s")]
     header_timeout: Duration,
@@ -176,6 +184,7 @@ pub(crate) struct Config {
     pub(crate) listen: String,
     /// Where to serve with TLS.
     pub(crate) tls: Option<(String, Certificate)>,
+    pub(crate) behind_tls: bool,
     pub(crate) header_timeout: Duration,
     pub(crate) domain: Option<String>,
     pub(crate) e2b_persist: bool,
@@ -219,6 +228,13 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         _ => bail!("--cluster and --node-ip go together"),
     };
     let ceiling = Policy::of_lists(options.egress_allow, options.egress_deny);
+    if let Some(Ok(api)) = variable("KUBERNETES_SERVICE_HOST").map(|host| host.parse::<Ipv4Addr>()) {
+        ensure!(
+            !is_public(api.into()) || !ceiling.allows(api, 443, None),
+            "this cluster's Services have public addresses, such as {api}, so sandboxes would reach them; add their \
+             range to --egress-deny"
+        );
+    }
     let mut engine = Settings::new(location.data_dir);
     let defaults = &mut engine.default_resources;
     defaults.cpus = options.default_cpus.unwrap_or(defaults.cpus);
@@ -268,6 +284,7 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         log: options.log,
         listen: options.listen,
         tls,
+        behind_tls: options.behind_tls,
         header_timeout: patience,
         domain: options.domain,
         e2b_persist: options.e2b_persist,

@@ -32,9 +32,7 @@ enum Format {
 impl Log {
     pub(crate) fn start(&self) {
         let log = tracing_subscriber::fmt()
-            .with_env_filter(EnvFilter::new(
-                variable("HIBERNAL_LOG").as_deref().unwrap_or(USUAL),
-            ))
+            .with_env_filter(EnvFilter::new(variable("HIBERNAL_LOG").as_deref().unwrap_or(USUAL)))
             .with_writer(std::io::stderr)
             .with_target(false);
         match self.log_format {

@@ -76,7 +76,8 @@ async fn serve(config: Config) -> Result<()> {
     };
     let api = hibernal_api::Config {
         domain,
-        is_secure: secure.is_some(),
+        is_secure: secure.is_some() || config.behind_tls,
+        is_behind_tls: config.behind_tls,
         header_timeout: config.header_timeout,
         e2b_persist: config.e2b_persist,
     };

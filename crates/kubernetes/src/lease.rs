@@ -54,7 +54,10 @@ impl Lease {
         let (name, spec) = (found.name_any(), found.spec.unwrap_or_default());
         Self {
             node: name.rsplit('-').next().unwrap_or_default().into(),
-            version: Some(Version { uid: found.metadata.uid, resource_version: found.metadata.resource_version }),
+            version: Some(Version {
+                uid: found.metadata.uid,
+                resource_version: found.metadata.resource_version,
+            }),
             duration: Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into()),
             is_seized: spec.holder_identity.is_none_or(|holder| holder.is_empty()),
         }

@@ -48,7 +48,7 @@ spec:
                 cpus: {type: integer, minimum: 1, maximum: 65536}
                 memory: {type: string, description: Such as 2Gi.}
                 disk: {type: string, description: Such as 20Gi.}
-                idle: {type: string, description: 'Such as 10min, or "off".'}
+                idle: {type: string, description: 'Such as 10min, or "off". Without one it stays as it is, which is off once there has been a state.'}
                 env: &pairs
                   type: object
                   default: {}

@@ -3,6 +3,7 @@
 {{- $leases := dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "verbs" (list "get" "list" "create" "update" "delete") }}
 {{- $settings := dict "cluster" $name "listen" "0.0.0.0:8700" "log-format" "json" "store" (required "set bucket.url" .Values.bucket.url) }}
 {{- if .Values.ingress.enabled }}{{ $_ := set $settings "domain" .Values.ingress.host }}{{ end }}
+{{- if and .Values.ingress.enabled .Values.ingress.tlsSecret }}{{ $_ := set $settings "behind-tls" true }}{{ end }}
 {{- range $flag, $value := .Values.settings }}{{ $_ := set $settings (replace "_" "-" $flag) $value }}{{ end }}
 {{- include "hibernal.account" (list . "node" (list $leases) .Values.serviceAccount.annotations) }}
 ---
@@ -43,6 +44,9 @@ spec:
           args: [supervise, serve]
           envFrom:
             - secretRef: {name: {{ include "hibernal.secret" . }}}
+            {{- if not .Values.existingSecret }}
+            - secretRef: {name: {{ $name }}-master}
+            {{- end }}
           env:
             - {name: HIBERNAL_NODE_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- range $flag, $value := $settings }}

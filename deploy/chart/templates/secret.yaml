@@ -1,19 +1,27 @@
 {{- if not .Values.existingSecret }}
-{{- $kept := dig "data" dict (lookup "v1" "Secret" .Release.Namespace (include "hibernal.name" .)) }}
-{{- $master := .Values.keys.master | default (get $kept "HIBERNAL_MASTER_KEY" | b64dec) | default (printf "v1:%s" (randBytes 32 | sha256sum)) }}
-{{- $admin := .Values.keys.admin | default (get $kept "HIBERNAL_API_KEY" | b64dec) | default (printf "e2b_%.40s" (randBytes 32 | sha256sum)) }}
+{{- $name := include "hibernal.name" . }}
+{{- $master := lookup "v1" "Secret" .Release.Namespace (printf "%s-master" $name) | dig "data" "HIBERNAL_MASTER_KEY" "" | b64dec }}
+{{- $admin := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "HIBERNAL_API_KEY" "" | b64dec }}
 apiVersion: v1
 kind: Secret
 metadata:
-  name: {{ include "hibernal.name" . }}
-  annotations:
-    # Tokens, variables, secrets and an encrypted store are lost with the master key.
-    helm.sh/resource-policy: keep
+  name: {{ $name }}
+  annotations: {helm.sh/resource-policy: keep}
 data:
-  HIBERNAL_MASTER_KEY: {{ $master | b64enc }}
-  HIBERNAL_API_KEY: {{ $admin | b64enc }}
+  HIBERNAL_API_KEY: {{ .Values.keys.admin | default $admin | default (printf "e2b_%.40s" (randBytes 32 | sha256sum)) | b64enc }}
   HIBERNAL_CATALOG: {{ required "set postgres.url, or existingSecret" .Values.postgres.url | b64enc }}
   {{- range $name, $value := .Values.bucket.variables }}
   {{ $name }}: {{ toString $value | b64enc | quote }}
   {{- end }}
+---
+# Tokens, variables, secrets and an encrypted store are lost with this key.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}-master
+  annotations: {helm.sh/resource-policy: keep}
+# A chart that is rendered without its cluster makes up a new key each time.
+immutable: {{ empty .Values.keys.master }}
+data:
+  HIBERNAL_MASTER_KEY: {{ .Values.keys.master | default $master | default (printf "v1:%s" (randBytes 32 | sha256sum)) | b64enc }}
 {{- end }}

@@ -67,19 +67,23 @@ impl Links {
         Ok(link)
     }
 
-    pub(super) async fn send(
-        self: &Arc<Self>,
-        address: SocketAddr,
-        request: Request,
-    ) -> Result<Response<Incoming>, Failure> {
-        let mut link = match self.reuse(address) {
-            Some(link) => link,
+    pub(super) async fn open(&self, address: SocketAddr) -> Result<SendRequest<Body>, Failure> {
+        match self.reuse(address) {
+            Some(link) => Ok(link),
             None => tokio::time::timeout(CONNECT_PATIENCE, self.connect(address))
                 .await
                 .unwrap_or_else(|late| Err(late.into()))
                 .inspect_err(|error| tracing::debug!("cannot reach the node at {address}: {error}"))
-                .map_err(|_| Failure::Unsent)?,
-        };
+                .map_err(|_| Failure::Unsent),
+        }
+    }
+
+    pub(super) async fn send(
+        self: &Arc<Self>,
+        address: SocketAddr,
+        mut link: SendRequest<Body>,
+        request: Request,
+    ) -> Result<Response<Incoming>, Failure> {
         let fate = |mut error: hyper::client::conn::TrySendError<_>| {
             error.take_message().map_or(Failure::Unanswered, |_| Failure::Unsent)
         };
@@ -106,7 +110,8 @@ impl Peers for Asker {
         let ask = async move {
             let request =
                 Request::post("/").body(serde_json::to_vec(ask)?.into()).map_err(io::Error::other)?;
-            let answer = self.0.send(address, request).await.map_err(|_| io::ErrorKind::HostUnreachable)?;
+            let send = async { self.0.send(address, self.0.open(address).await?, request).await };
+            let answer = send.await.map_err(|_| io::ErrorKind::HostUnreachable)?;
             let text = axum::body::to_bytes(Body::new(answer.into_body()), MAX_MESSAGE)
                 .await
                 .map_err(io::Error::other)?;

@@ -111,15 +111,23 @@ impl Forwarder {
             };
             let parting = self.engine.parting(address);
             let pass = _waiting.insert(first.another_granted(parting.clone())).clone();
-            let sent = tokio::select! {
-                sent = self.links.send(address, onward(&head, tape.play(), &hop)) => sent,
-                () = parting.clone().happened() => Err(Failure::Unanswered),
+            let send = async {
+                let link = tokio::select! {
+                    link = self.links.open(address) => link?,
+                    () = parting.clone().happened() => return Err(Failure::Unsent),
+                };
+                tokio::select! {
+                    sent = self.links.send(address, link, onward(&head, tape.play_out(), &hop)) => sent,
+                    () = parting.clone().happened() => Err(Failure::Unanswered),
+                }
             };
-            match sent {
+            match send.await {
                 Ok(response) => {
                     return back(response, &head, parting).map(|body| answer_until_lapse(body, pass));
                 }
-                Err(Failure::Unsent) if Instant::now() < until => tokio::time::sleep(RETRY).await,
+                Err(Failure::Unsent) if Instant::now() < until && tape.is_whole() => {
+                    tokio::time::sleep(RETRY).await
+                }
                 Err(Failure::Unsent) => return refusal,
                 Err(Failure::Unanswered) => return unanswered(),
             }

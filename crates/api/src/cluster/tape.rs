@@ -25,6 +25,7 @@ struct Player {
     reel: Arc<Mutex<Reel>>,
     number: usize,
     start: Bytes,
+    records: bool,
 }
 
 impl Tape {
@@ -38,10 +39,19 @@ impl Tape {
 
     /// It must be whole.
     pub(super) fn play(&self) -> Body {
+        self.player(true)
+    }
+
+    /// The same for the last time, unless nothing is read of it.
+    pub(super) fn play_out(&self) -> Body {
+        self.player(false)
+    }
+
+    fn player(&self, records: bool) -> Body {
         let mut reel = self.0.lock();
         reel.players += 1;
         let start = reel.read.clone().unwrap_or_default().into();
-        Body::new(Player { reel: self.0.clone(), number: reel.players, start })
+        Body::new(Player { reel: self.0.clone(), number: reel.players, start, records })
     }
 }
 
@@ -68,7 +78,7 @@ impl hyper::body::Body for Player {
         }
         let frame = ready!(Pin::new(&mut reel.rest).poll_frame(cx));
         match (frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)), &mut reel.read) {
-            (Some(Ok(Some(data))), Some(read)) if read.len() + data.len() <= MAX_MESSAGE => {
+            (Some(Ok(Some(data))), Some(read)) if self.records && read.len() + data.len() <= MAX_MESSAGE => {
                 read.extend_from_slice(data)
             }
             (None | Some(Ok(None)), _) => {}

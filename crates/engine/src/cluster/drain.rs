@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 
 use crate::model::{MemberState, SandboxId};
-use crate::{Engine, ErrorKind, Result};
+use crate::{Engine, ErrorKind, Result, Sandbox};
 
 const PARALLEL: usize = 4;
 
@@ -38,17 +38,26 @@ impl Engine {
                 return;
             }
             tracing::info!("sending {} sandboxes to other nodes", left.len());
-            stream::iter(left).for_each_concurrent(PARALLEL, |id| self.send_away(id)).await;
+            // All are dumped first, so that a node which is killed before it is done has their memory on its volume.
+            let rest = |id| self.try_on(id, |sandbox| async move { sandbox.come_to_rest().await });
+            let resting: Vec<_> = stream::iter(left).map(rest).buffer_unordered(PARALLEL).collect().await;
+            let leave = |id| self.try_on(id, |sandbox| async move { sandbox.leave().await }).map(drop);
+            stream::iter(resting.into_iter().flatten().collect::<Vec<_>>())
+                .for_each_concurrent(PARALLEL, leave)
+                .await;
         }
     }
 
-    async fn send_away(self: &Arc<Self>, id: SandboxId) {
-        match async { self.load(&id).await?.leave().await }.await {
-            Err(error) if !matches!(error.kind, ErrorKind::Elsewhere(_) | ErrorKind::NoSandbox) => {
-                tracing::warn!(sandbox = %id, "the sandbox stays on this node: {error}");
-            }
-            _ => {}
+    /// Returns the id if the step was made.
+    async fn try_on<F>(self: &Arc<Self>, id: SandboxId, step: impl FnOnce(Sandbox) -> F) -> Option<SandboxId>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        let Err(error) = async { step(self.load(&id).await?).await }.await else { return Some(id) };
+        if !matches!(error.kind, ErrorKind::Elsewhere(_) | ErrorKind::NoSandbox) {
+            tracing::warn!(sandbox = %id, "the sandbox stays on this node: {error}");
         }
+        None
     }
 
     /// The last thing that a node does. Its sleepers stay its own for a while, but whoever needs one may take it.

@@ -187,10 +187,8 @@ impl Engine {
             changes.extend(self.salvage_note(snapshot, saved, Some(old.resets)).await?);
         }
         let Some(head) = head else {
-            return Ok(Some((
-                model::Sandbox { state: State::Stopped, resumes: false, memory: None, ..taken },
-                None,
-            )));
+            let (state, reason) = (State::Removed { purge_at: Timestamp::now() }, Reason::HostLost);
+            return Ok(Some((model::Sandbox { state, reason, resumes: false, memory: None, ..taken }, None)));
         };
 
         let SandboxSave { sandbox: saved, template, commands, .. } =
@@ -281,6 +279,11 @@ impl Engine {
         );
         match self.head_of(&subject).await? {
             Some(head) => {
+                let lacks_memory = old.memory.is_some() && !store::has_memory(&head.commit);
+                if lacks_memory || self.stored(old.disk).await?.is_some_and(|it| !it.saved.partial.is_empty())
+                {
+                    changes.extend(self.salvage_note(old.clone(), None, None).await?);
+                }
                 let snapshot = head.revive_snapshot(old, &self.node, &mut changes)?;
                 self.commit_about(
                     [],

@@ -127,7 +127,8 @@ impl Cluster {
             load: 0,
         };
         let life = Timestamp::from_microsecond(Timestamp::now().as_microsecond())?;
-        let joined = Member { node: node.clone(), life, state: MemberState::Up, facts: Some(facts) };
+        // It gets no work before its first report, which a node that cannot start never makes.
+        let joined = Member { node: node.clone(), life, state: MemberState::Draining, facts: Some(facts) };
         catalog.commit(vec![Change::Cluster(ClusterChange::Join(joined.clone()))]).await?;
         Ok(Self {
             settings,

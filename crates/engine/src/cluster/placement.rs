@@ -30,12 +30,12 @@ impl Cluster {
 }
 
 impl Engine {
-    pub(super) async fn measure_space(&self, cluster: &Cluster) -> Result<()> {
+    pub(super) async fn measure_space(&self, cluster: &Cluster) {
         let has_memory =
             capacity::available_memory().await.is_none_or(|free| free >= self.settings.min_free_memory);
-        let has_space = has_memory && self.with_pool(Pool::room).await? >= LEAST_POOL_ROOM.0;
+        let has_space =
+            has_memory && self.with_pool(Pool::room).await.is_ok_and(|room| room >= LEAST_POOL_ROOM.0);
         cluster.has_space.store(has_space, Ordering::Release);
-        Ok(())
     }
 
     /// This node as it is now.
@@ -99,6 +99,12 @@ impl Engine {
             Err(_) if crate::is_built_in(&new.template) => return self.require_builder(team),
             Err(_) => {
                 let snapshot = self.catalog.snapshot(team, &new.template).await?;
+                // No other node has the files that are left out of its save.
+                if let Some(snapshot) = snapshot.as_ref().filter(|it| !it.leave_out.is_empty())
+                    && matches!(self.whereabouts(&snapshot.node).await?, Whereabouts::Serving(_))
+                {
+                    return self.require_node(&snapshot.node);
+                }
                 for mount in snapshot.iter().flat_map(|it| &it.mounts).filter(|_| new.keeps_attachments) {
                     if let MountSource::Volume { id, .. } = &mount.source {
                         volumes.extend(self.catalog.volume(id).await?);

@@ -20,10 +20,10 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 pub(super) async fn run(engine: Arc<Engine>) {
     let Some(cluster) = &engine.cluster else { return };
     let keep_in_touch = || async {
+        engine.report(cluster, None).await?;
         engine.read_members(cluster).await?;
         engine.read_teams().await?;
-        engine.follow_recovery().await?;
-        engine.report(cluster, None).await
+        engine.follow_recovery().await
     };
     // Another node may have removed the last use of one.
     let tidy = || async {
@@ -116,7 +116,7 @@ impl Engine {
     /// Writes only what has changed.
     pub(super) async fn report(&self, cluster: &Cluster, state: Option<MemberState>) -> Result<()> {
         let mut reported = cluster.reported.lock().await;
-        self.measure_space(cluster).await?;
+        self.measure_space(cluster).await;
         let mut own = self.as_member(cluster);
         own = Member { state: state.unwrap_or(own.state), ..own };
         if own != *reported {

@@ -89,7 +89,13 @@ impl Sandbox {
             });
             Ok(forks)
         };
-        self.engine.finish(make).await
+        match self.engine.finish(make).await {
+            // One of its volumes is in use there, so the sandbox has to follow the request.
+            Err(error) if matches!(error.kind, ErrorKind::Elsewhere(_)) => {
+                self.here_or_elsewhere(async { Err(error) }).await
+            }
+            made => made,
+        }
     }
 
     fn request_like_this(&self, fork: &Fork) -> Result<NewSandbox> {

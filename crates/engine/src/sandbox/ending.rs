@@ -102,6 +102,9 @@ impl Sandbox {
                 (State::Purged { .. }, _) => {
                     Ok(turn.engine.catalog.commit(vec![Change::ForgetSandbox(turn.id())]).await?)
                 }
+                (State::Removed { .. }, _) if record.reason == Reason::HostLost => {
+                    turn.purge(record.reason).await
+                }
                 (State::Removed { .. }, _) => turn.purge(Reason::RetentionEnded).await,
                 _ if passed(record.expires_at) => turn.purge(Reason::LifetimeEnded).await,
                 _ if passed(record.too_old_at()) => turn.end(false, Reason::MaxAge).await,

@@ -66,7 +66,8 @@ impl Sandbox {
         })
     }
 
-    async fn is_bound_by_volume(&self) -> Result<bool> {
+    /// Fails if its volumes are in use on two nodes.
+    pub(super) async fn is_bound_by_volume(&self) -> Result<bool> {
         let (engine, mut volumes) = (&self.engine, Vec::new());
         for (id, _) in self.record().volumes() {
             volumes.extend(engine.catalog.volume(id).await?);
@@ -93,11 +94,14 @@ impl Sandbox {
         Ok(engine.choose(wanted, &holders, false).or_else(any))
     }
 
-    /// For a node that is stopping. Whether or not it can move, the sandbox is left with no processes.
-    pub(crate) async fn leave(&self) -> Result<()> {
+    /// For a node that is stopping. It leaves the sandbox with no processes.
+    pub(crate) async fn come_to_rest(&self) -> Result<()> {
         self.cell.cancel_dump();
         let rest = || self.transition(|turn| async move { turn.come_to_rest().await });
-        self.engine.despite_outages(rest).await.unwrap_or_else(|| Err(Error::shutting_down()))?;
+        self.engine.despite_outages(rest).await.unwrap_or_else(|| Err(Error::shutting_down()))
+    }
+
+    pub(crate) async fn leave(&self) -> Result<()> {
         let alone = || Error::new(ErrorKind::NoRoom, "there is no other node");
         self.move_to(self.other_node().await?.ok_or_else(alone)?, Reason::Drain).await
     }

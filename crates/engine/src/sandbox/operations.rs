@@ -1,6 +1,6 @@
 //! Commands with a key, which start at most once: the intent is durable before one starts, and a retry reads that.
 
-use hibernal_catalog::{Change, OperationChange};
+use hibernal_catalog::{Change, ClusterChange, OperationChange};
 use hibernal_protocol::{Attached, Exit, ExitReason, ExitStatus, Request, Selector, Until};
 use jiff::Timestamp;
 use serde_json::json;
@@ -54,7 +54,15 @@ impl Sandbox {
     /// On this machine. The store is told by [`Self::publish`], or else with the next save.
     pub(super) async fn note(&self, operation: Operation) -> Result<()> {
         let change = OperationChange::Put(operation.into(), Some(self.engine.saver.tick()));
-        Ok(self.engine.catalog.commit(vec![Change::Operations(self.id(), change)]).await?)
+        // Once the sandbox has moved, the key is another node's to start.
+        let own = || Change::Cluster(ClusterChange::ClaimSandbox(self.id(), self.engine.node.clone()));
+        let changes =
+            self.engine.cluster.iter().map(|_| own()).chain([Change::Operations(self.id(), change)]);
+        self.engine
+            .catalog
+            .commit(changes.collect())
+            .await
+            .or_else(|error| self.require_own().and(Err(error.into())))
     }
 
     pub(super) async fn start_once(

@@ -103,6 +103,7 @@ impl Sandbox {
     pub async fn history(&self) -> Result<Vec<SaveId>> {
         let (subject, store) = (self.subject()?, self.engine.saver.store()?);
         if self.record().has_stale_saves {
+            self.require_own()?;
             self.engine.save_now(subject.clone(), Care::Usual).await?;
         }
         Ok(store.history(&subject).await?)

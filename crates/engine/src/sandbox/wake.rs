@@ -187,6 +187,9 @@ impl Turn {
     }
 
     pub(super) async fn wake_admitted(&self, until: Option<Timestamp>, reason: Reason) -> Result<Guest> {
+        if self.engine.cluster.is_some() && self.record().state != State::Frozen {
+            self.is_bound_by_volume().await?;
+        }
         // A store that is away must not cost the sandbox its memory. And one that has to move need not be fetched.
         for (id, _) in self.record().volumes().filter(|_| self.record().state != State::Frozen) {
             let fetched = self.engine.fetch_volume(id).await.map(drop);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -41,6 +42,8 @@ struct Pass<'a> {
     ledger: &'a Ledger,
     generation: Generation,
     term: u32,
+    /// The time of the latest save that this one builds on, whose node's clock may have been ahead.
+    floor: Timestamp,
     last: &'a mut Option<(Address, Commit)>,
     writer: Writer,
     trees: BTreeMap<String, Tree>,
@@ -122,6 +125,7 @@ impl Engine {
                 ledger: &ledger,
                 generation,
                 term: 0,
+                floor: Timestamp::MIN,
                 last: &mut last,
                 writer,
                 trees,
@@ -236,8 +240,11 @@ impl Pass<'_> {
             let saved = match self.base(template.id).await? {
                 Some(base) => base.saved,
                 None if self.engine.holds(template.id).await? => self.read_whole(template.id).await?,
-                // The node that has made it saves it.
-                None if self.engine.cluster.is_some() => continue,
+                None if self.engine.cluster.is_some() => match self.tree_in_head(template.id).await? {
+                    Some(saved) => saved,
+                    // The node that has made it saves it.
+                    None => continue,
+                },
                 // It was never fetched from an earlier store, and must not keep the others from being saved.
                 None => {
                     tracing::warn!("cannot save template {}: {}", template.name, nowhere(template.id));
@@ -249,6 +256,15 @@ impl Pass<'_> {
         }
         definition.tags.retain(|tag| definition.templates.iter().any(|template| template.id == tag.template));
         self.commit(self.engine.saver.tick(), &definition).await
+    }
+
+    /// For a template of a team whose last save has reached the store, and not the catalog.
+    async fn tree_in_head(&mut self, id: SubvolumeId) -> Result<Option<Saved>> {
+        let Some(head) = self.engine.head_of(self.subject).await? else { return Ok(None) };
+        let Some(tree) = head.commit.trees.get(&id.to_string()) else { return Ok(None) };
+        let outdated = || Error::new(ErrorKind::Interrupted, "the team's last save has just been replaced");
+        let saved = Stored::remote(&head.address, *tree, None).saved;
+        self.writer.borrow(&head.address).await?.then_some(Some(saved)).ok_or_else(outdated)
     }
 
     async fn save_snapshot(&mut self) -> Result<()> {
@@ -380,6 +396,9 @@ impl Pass<'_> {
     /// What the store has of a subvolume, if it still has that.
     async fn base(&mut self, id: SubvolumeId) -> Result<Option<Stored>> {
         let Some(stored) = self.engine.stored(id).await? else { return Ok(None) };
+        if stored.address.subject == *self.subject && stored.address.save.generation == self.generation {
+            self.floor = self.floor.max(stored.address.save.at);
+        }
         let is_own = self.last.as_ref().is_some_and(|(address, _)| *address == stored.address);
         Ok((is_own || self.writer.borrow(&stored.address).await?).then_some(stored))
     }
@@ -459,6 +478,8 @@ impl Pass<'_> {
         let address = match self.last.take().filter(|(_, last)| *last == commit) {
             Some((address, _)) => address,
             None => {
+                let at = at.max(self.floor + Duration::from_millis(1));
+                self.floor = at;
                 let address = Address {
                     subject: self.subject.clone(),
                     save: SaveId::new(self.generation, self.term, at),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use hibernal_catalog::{Change, ClusterChange};
 use parking_lot::Mutex;
@@ -10,6 +11,9 @@ use crate::cluster::{Ask, Note, Whereabouts};
 use crate::model::{MemberState, NodeId, Volume, VolumeId};
 use crate::store::{self, Care};
 use crate::{Engine, Error, ErrorKind, Result};
+
+/// Whoever holds the volume's lock may be waiting for the node that asks.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// For those that write to a volume and are no sandbox, or none yet.
 #[derive(Debug, Default)]
@@ -54,7 +58,9 @@ impl Engine {
     }
 
     pub(crate) async fn yield_volume(self: &Arc<Self>, id: &VolumeId, to: &NodeId) -> Result<()> {
-        let _alone = self.volume_locks.lock(id.clone()).await;
+        let busy = |_| Error::new(ErrorKind::Unavailable, "the volume is busy on its node; try again");
+        let _alone =
+            tokio::time::timeout(PATIENCE, self.volume_locks.lock(id.clone())).await.map_err(busy)?;
         let (Some(old), Some(cluster)) = (self.catalog.volume(id).await?, &self.cluster) else {
             return Ok(());
         };

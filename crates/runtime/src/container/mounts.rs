@@ -5,11 +5,11 @@
 //! sandbox's disk is resolved until the host's root is out of reach.
 
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
@@ -48,12 +48,13 @@ pub(super) struct Mounts {
 impl Mounts {
     /// Runs as the host's root.
     pub(super) fn prepare(spec: &Spec) -> Result<Self> {
-        let cgroups = spec.cgroups.iter().map(|view| Ok((view.mount_point.clone(), bind(&view.directory)?)));
+        let cgroups =
+            spec.cgroups.iter().map(|view| Ok((view.mount_point.clone(), borrow(&view.directory)?)));
         Ok(Self {
             is_docker: spec.mode == crate::Mode::Docker,
             root: overlay(&spec.layers, spec.mode)?,
-            devices: DEVICES.into_iter().map(bind).collect::<Result<_>>()?,
-            guest: bind(&spec.guest)?,
+            devices: DEVICES.into_iter().map(borrow).collect::<Result<_>>()?,
+            guest: borrow(&spec.guest)?,
             cgroups: cgroups.collect::<Result<_>>()?,
         })
     }
@@ -185,6 +186,32 @@ pub(super) fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     mount::open_tree(CWD, source.as_ref(), flags)
         .with_context(|| format!("cannot bind {}", source.as_ref().display()))
+}
+
+/// A part of the host, with the same flags on every host. A restore cannot drop one that its source has.
+pub(super) fn borrow(source: impl AsRef<Path>) -> Result<OwnedFd> {
+    let tree = bind(&source)?;
+    let flags = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_NOSUID,
+        attr_clr: libc::MOUNT_ATTR_NODEV
+            | libc::MOUNT_ATTR_NOEXEC
+            | libc::MOUNT_ATTR__ATIME
+            | libc::MOUNT_ATTR_NODIRATIME,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    let (fd, path, size) = (tree.as_raw_fd(), c"".as_ptr(), size_of_val(&flags));
+    // SAFETY: both pointers are to values that outlive the call, which only reads them.
+    let status = unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, path, libc::AT_EMPTY_PATH, &raw const flags, size)
+    };
+    ensure!(
+        status == 0,
+        "cannot set the flags of {}: {}",
+        source.as_ref().display(),
+        std::io::Error::last_os_error()
+    );
+    Ok(tree)
 }
 
 pub(super) fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {

@@ -10,6 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::mount::MountFlags;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use rustix::time::ClockId;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -20,8 +21,11 @@ use super::cgroup::{Hierarchies, take_own_as_root};
 
 const VARIABLE: &str = "HIBERNAL_SUPERVISED";
 const TICK: Duration = Duration::from_millis(100);
-/// Between two starts.
+/// Between two starts. It doubles while the server keeps ending early: each start renews the Lease, and a node that
+/// cannot work has to lose that.
 const LEAST_APART: Duration = Duration::from_secs(1);
+const MOST_APART: Duration = Duration::from_mins(5);
+const EARLY: Duration = Duration::from_secs(30);
 
 /// Unlike the monotonic clock, this one goes on while the machine is suspended.
 pub fn clock() -> Duration {
@@ -64,9 +68,21 @@ impl Supervisor {
 pub fn supervise(arguments: &[OsString]) -> Result<u8> {
     if rustix::process::getpid().is_init() {
         take_own_as_root().context("cannot set up the container's cgroups")?;
+        // In a pod it is read-only even with privileges, and the kernel then lets no restore mount a sandbox's.
+        rustix::mount::mount_remount("/sys", MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC, "")
+            .context("cannot make /sys writable; the container must be privileged")?;
     }
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(watch(arguments))
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
+    let code = runtime.block_on(watch(arguments));
+    runtime.shutdown_timeout(LEAST_APART);
+    code
+}
+
+/// Writing to the log blocks when nobody reads it.
+fn tell(message: String) {
+    tokio::task::spawn_blocking(move || tracing::warn!("{message}"));
 }
 
 fn start(arguments: &[OsString], line: &PipeWriter) -> Result<Pid> {
@@ -88,6 +104,7 @@ async fn watch(arguments: &[OsString]) -> Result<u8> {
     let (mut children, mut ticks) = (signal(SignalKind::child())?, tokio::time::interval(TICK));
     let (mut server, mut started_at) = (Some(start(arguments, &line)?), clock());
     let (mut watchdog, mut is_stopping, mut is_first) = (None::<Watchdog>, false, true);
+    let mut apart = Duration::ZERO;
     loop {
         let was_stopping = is_stopping;
         tokio::select! {
@@ -103,18 +120,23 @@ async fn watch(arguments: &[OsString]) -> Result<u8> {
                 Some(code) if is_stopping || code == 0 || (is_first && watchdog.is_none()) => {
                     return Ok(code as u8);
                 }
-                Some(code) => tracing::warn!("the server has ended with code {code}"),
-                None => tracing::warn!(
+                Some(code) => tell(format!("the server has ended with code {code}")),
+                None => tell(format!(
                     "the server has ended by signal {}",
                     status.terminating_signal().unwrap_or(0)
-                ),
+                )),
             }
             (server, is_first) = (None, false);
+            apart = if clock() < started_at + EARLY {
+                (2 * apart).clamp(LEAST_APART, MOST_APART)
+            } else {
+                Duration::ZERO
+            };
         }
         match server {
             Some(pid) if is_stopping && !was_stopping => rustix::process::kill_process(pid, Signal::TERM)?,
             None if is_stopping => return Ok(1),
-            None if clock() >= started_at + LEAST_APART => {
+            None if clock() >= started_at + apart => {
                 (server, started_at) = (Some(start(arguments, &line)?), clock())
             }
             _ => {}
@@ -147,12 +169,12 @@ impl Watchdog {
     fn enforce(&mut self) {
         let is_late = clock() >= self.until;
         if is_late && !self.may_be_frozen {
-            tracing::warn!("freezing every sandbox, since this node's Lease has not been renewed");
+            tell("freezing every sandbox, since this node's Lease has not been renewed".into());
         }
         if is_late || self.may_be_frozen {
             match self.cgroups.switch_all(is_late) {
                 Ok(()) => self.may_be_frozen = is_late,
-                Err(error) => tracing::error!("cannot freeze or thaw the sandboxes: {error:#}"),
+                Err(error) => tell(format!("cannot freeze or thaw the sandboxes: {error:#}")),
             }
         }
     }

@@ -53,6 +53,11 @@ pub(in crate::container) fn take_own_as_root() -> Result<()> {
         MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC,
         None,
     )?;
+    // Kubernetes has the kernel end all of a container's processes with any one, and that would be every sandbox.
+    let together = Path::new(MOUNTS).join("memory.oom.group");
+    if together.exists() {
+        write(together, 0)?;
+    }
     let below = Path::new(MOUNTS).join("server");
     fs::create_dir_all(&below)?;
     write(below.join("cgroup.procs"), 0)

@@ -56,7 +56,7 @@ pub(in crate::container) fn run(job: Job) -> Result<Infallible> {
     if let Some(restore) = &job.restore {
         staged.push((ROOT.into(), true, mounts::overlay(&restore.layers, Mode::Plain)?));
         for (index, path) in restore.sources.iter().enumerate() {
-            staged.push((source(index), path.is_dir(), bind(path)?));
+            staged.push((source(index), path.is_dir(), mounts::borrow(path)?));
         }
         for (mount, index) in restore.attached.iter().zip(restore.sources.len()..) {
             staged.push((source(index), true, crate::container::attach::open(mount)?));

@@ -71,6 +71,8 @@ class Pods:
         self.http.delete(f"pods/{name}")
         until(lambda: self.http.get(f"pods/{name}").status_code == 404)
         self.output.unlink()
+        # The kubelet goes on clearing it away, on the cores that the next sample needs.
+        time.sleep(1)
         return took
 
 
@@ -108,7 +110,7 @@ def measure_speed(release: Release) -> None:
     )
     for name, trial, rounds in [
         ("a command", lambda node: lifecycle.command(node, id), 100),
-        ("the same after a silence, on a new link", after_silence, 15),
+        ("the same after 2.5 s of silence", after_silence, 15),
     ]:
         near, far = alternate([partial(trial, one), partial(trial, other)], rounds)
         row(name, near, far, f"{1000 * (far.median - near.median):.1f}", 2, near.failures + far.failures)
@@ -197,6 +199,6 @@ def measure_costs(release: Release) -> None:
 
 def measure(scratch: Path, stack: ExitStack) -> None:
     release = Release(scratch, stack, "--fsync=on")
-    measure_costs(release)
     measure_speed(release)
+    measure_costs(release)
     measure_deaths(release)

@@ -48,11 +48,15 @@ def test_crashed_server_is_started_again_and_a_pod_that_returns_in_time_keeps_it
     one.crash()
     assert pythons[0]("token") == tokens[0]
 
+    # A request that waits counts once.
+    other.cli("team", "set", "default", "--rate=3")
     one.kill()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(running.out, "cat /unsaved")
+        time.sleep(3)
         one.start()
         assert waiting.result() == "kept"
+    one.cli("team", "set", "default", "--rate=off")
     assert pythons[1]("token") == tokens[1]
     assert [(it["node"], it["generation"]) for it in other.list()] == [(one.id, 1)] * 2
     assert running.info()["recovery"]["reason"] == "guest_died"

@@ -102,10 +102,14 @@ pub(crate) fn key_holder(headers: &HeaderMap, app: &App) -> Result<Caller> {
     holder.ok_or_else(|| Refusal::unauthorized("the API key is not valid"))
 }
 
+/// Marks a request that this server tries again by itself.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Repeated;
+
 /// Counts the request against the team's rate.
 pub(crate) fn let_in(extensions: &Extensions, app: &App, caller: &Caller, lapse: Lapse) -> Result<()> {
     Pass::grant(extensions, lapse);
-    Ok(app.engine.throttle(caller)?)
+    if extensions.get::<Repeated>().is_some() { Ok(()) } else { Ok(app.engine.throttle(caller)?) }
 }
 
 /// The holder of any valid key, even one for a single sandbox.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::Method;
 use axum::response::Response;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -25,6 +26,9 @@ use crate::server::tune;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
 /// What is sent to a node that has died cannot be told from what has reached it. A new connection shows that it lives.
 const REUSED_WITHIN: Duration = Duration::from_secs(2);
+/// So does a ping, which saves the next request a handshake. A node gets them for this long after its last request.
+const KEPT_WARM: Duration = Duration::from_mins(10);
+const BETWEEN_PINGS: Duration = Duration::from_millis(800);
 
 pub(super) enum Failure {
     Unsent,
@@ -38,11 +42,32 @@ type Idle = (SendRequest<Body>, Instant);
 pub(super) struct Links {
     tls: Mutual,
     idle: Mutex<HashMap<SocketAddr, Vec<Idle>>>,
+    asked_at: Mutex<HashMap<SocketAddr, Instant>>,
 }
 
 impl Links {
-    pub(super) fn new(tls: Mutual) -> Self {
-        Self { tls, idle: Mutex::default() }
+    pub(super) fn new(tls: Mutual) -> Arc<Self> {
+        let links = Arc::new(Self { tls, idle: Mutex::default(), asked_at: Mutex::default() });
+        let weak = Arc::downgrade(&links);
+        tokio::spawn(async move {
+            while weak.upgrade().map(|links| links.ping_all()).is_some() {
+                tokio::time::sleep(BETWEEN_PINGS).await;
+            }
+        });
+        links
+    }
+
+    fn ping_all(self: &Arc<Self>) {
+        let mut asked_at = self.asked_at.lock();
+        asked_at.retain(|_, at| at.elapsed() < KEPT_WARM);
+        for (&address, _) in asked_at.iter().filter(|(_, at)| at.elapsed() > BETWEEN_PINGS) {
+            let Some(link) = self.reuse(address) else { continue };
+            let (links, mut ping) = (self.clone(), Request::new(Body::empty()));
+            *ping.method_mut() = Method::HEAD;
+            tokio::spawn(async move {
+                tokio::time::timeout(REUSED_WITHIN, links.send(address, link, ping)).await
+            });
+        }
     }
 
     fn reuse(&self, address: SocketAddr) -> Option<SendRequest<Body>> {
@@ -68,6 +93,7 @@ impl Links {
     }
 
     pub(super) async fn open(&self, address: SocketAddr) -> Result<SendRequest<Body>, Failure> {
+        self.asked_at.lock().insert(address, Instant::now());
         match self.reuse(address) {
             Some(link) => Ok(link),
             None => tokio::time::timeout(CONNECT_PATIENCE, self.connect(address))

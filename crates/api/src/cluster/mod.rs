@@ -13,7 +13,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{HeaderValue, StatusCode, Version};
+use axum::http::{HeaderValue, Method, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 use hibernal_engine::{Ask, Engine, Error, ErrorKind, Lapse, Peering, after_hops};
@@ -25,14 +25,14 @@ use tokio::time::Instant;
 
 use self::links::{Asker, Failure, Links};
 use self::tape::Tape;
-use crate::access::Pass;
+use crate::access::{Pass, Repeated};
 use crate::body::{answer_until_lapse, streamed};
 use crate::extract::{header, parse_json, whole};
 use crate::refusal::Refusal;
 use crate::route::{Peer, Routes};
 use crate::{proxy, wire};
 
-/// It counts only on a connection from a node. A request there that lacks it is an [`Ask`].
+/// It counts only on a connection from a node. A request there that lacks it is an [`Ask`], or a ping.
 const HOP_HEADER: &str = "hibernal-hop";
 /// A sandbox may move while its request is on the way, and nodes may disagree for a second.
 const MOST_HOPS: u8 = 4;
@@ -57,7 +57,7 @@ pub(crate) struct Forwarder {
 
 impl Forwarder {
     pub(crate) fn new(engine: &Arc<Engine>, Peering { tls, patience }: Peering) -> Self {
-        let links = Arc::new(Links::new(tls));
+        let links = Links::new(tls);
         engine.use_peers(Arc::new(Asker(links.clone())));
         Self { engine: engine.clone(), links, patience }
     }
@@ -80,6 +80,7 @@ impl Forwarder {
                 self.answer(routes, request, hop, pass).await
             }
             Some(Err(refusal)) => refusal.into_response(),
+            None if request.method() == Method::HEAD => StatusCode::NO_CONTENT.into_response(),
             None => {
                 let ask =
                     async { serde_json::from_slice::<Ask>(&whole(request.into_body()).await.ok()?).ok() };
@@ -96,7 +97,7 @@ impl Forwarder {
 
     /// Where nothing can have reached the other node, the request waits for it to come back or be replaced.
     async fn answer(&self, routes: &Routes, request: Request, hop: Hop, first: Pass) -> Response {
-        let ((head, body), until) = (request.into_parts(), Instant::now() + self.patience);
+        let ((mut head, body), until) = (request.into_parts(), Instant::now() + self.patience);
         let (tape, mut _waiting) = (Tape::new(body), None);
         loop {
             let own = routes.answer_here(
@@ -109,6 +110,7 @@ impl Forwarder {
                 Some(&Elsewhere(address)) if hop.count < MOST_HOPS && tape.is_whole() => address,
                 _ => return refusal,
             };
+            head.extensions.insert(Repeated);
             let parting = self.engine.parting(address);
             let pass = _waiting.insert(first.another_granted(parting.clone())).clone();
             let send = async {

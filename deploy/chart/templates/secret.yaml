@@ -8,7 +8,7 @@ metadata:
   name: {{ $name }}
   annotations: {helm.sh/resource-policy: keep}
 data:
-  HIBERNAL_API_KEY: {{ .Values.keys.admin | default $admin | default (printf "e2b_%.40s" (randBytes 32 | sha256sum)) | b64enc }}
+  HIBERNAL_API_KEY: {{ trim .Values.keys.admin | default $admin | default (printf "e2b_%.40s" (randBytes 32 | sha256sum)) | b64enc }}
   HIBERNAL_CATALOG: {{ required "set postgres.url, or existingSecret" .Values.postgres.url | b64enc }}
   {{- range $name, $value := .Values.bucket.variables }}
   {{ $name }}: {{ toString $value | b64enc | quote }}
@@ -21,7 +21,7 @@ metadata:
   name: {{ $name }}-master
   annotations: {helm.sh/resource-policy: keep}
 # A chart that is rendered without its cluster makes up a new key each time.
-immutable: {{ empty .Values.keys.master }}
+immutable: true
 data:
-  HIBERNAL_MASTER_KEY: {{ .Values.keys.master | default $master | default (printf "v1:%s" (randBytes 32 | sha256sum)) | b64enc }}
+  HIBERNAL_MASTER_KEY: {{ trim .Values.keys.master | default $master | default (printf "v1:%s" (randBytes 32 | sha256sum)) | b64enc }}
 {{- end }}

@@ -59,6 +59,7 @@ impl Engine {
         let engine = self.clone();
         self.finish(async move {
             engine.saver.generation().await?;
+            let before = engine.saver.ledger(&subject).last.lock().await.as_ref().map(|last| last.0.clone());
             let began = engine.saver.tick();
             let saved = loop {
                 match engine.pass(&subject, care).await {
@@ -66,7 +67,8 @@ impl Engine {
                     result => break result?,
                 }
             };
-            if saved.as_ref().is_some_and(|address| address.save.at < began) {
+            // A commit that is new has read the fence itself. Its time alone may be that of another node's clock.
+            if saved.as_ref().is_some_and(|address| address.save.at < began || saved == before) {
                 engine.check_standing().await?;
             }
             Ok(saved)

@@ -1,7 +1,7 @@
 //! A subject's newest save, and the records that stand for it on another node or server.
 
 use hibernal_catalog::Change;
-use hibernal_store::{Address, Commit, SaveId, Subject, unless};
+use hibernal_store::{Address, Commit, SaveId, Store, Subject, unless};
 use jiff::Timestamp;
 
 use super::{Stored, has_memory, of_sandbox, stand_ins};
@@ -118,15 +118,16 @@ pub(crate) fn rehome_volume(
 impl Engine {
     /// `None` for a subject that has no save.
     pub(crate) async fn head_of(&self, subject: &Subject) -> Result<Option<Head>> {
-        let saves = unless(&self.stopping, self.saver.store()?.history(subject)).await?;
-        if saves.is_empty() { Ok(None) } else { self.head_among(subject, saves).await.map(Some) }
+        let store = self.saver.store()?;
+        let saves = unless(&self.stopping, store.history(subject)).await?;
+        if saves.is_empty() { Ok(None) } else { self.head_among(store, subject, saves).await.map(Some) }
     }
 
-    pub(super) async fn head_among(&self, subject: &Subject, saves: Vec<SaveId>) -> Result<Head> {
+    pub(super) async fn head_among(&self, store: &Store, subject: &Subject, saves: Vec<SaveId>) -> Result<Head> {
         let mut first_error = None::<Error>;
         for save in saves.into_iter().rev() {
             let address = Address { subject: subject.clone(), save };
-            match unless(&self.stopping, self.saver.store()?.commit_at(&address)).await {
+            match unless(&self.stopping, store.commit_at(&address)).await {
                 Ok(commit) => {
                     return Ok(Head { address, commit, damage: first_error.map(|error| error.message) });
                 }

@@ -162,7 +162,7 @@ impl Engine {
     ) -> Result<impl futures_util::Stream<Item = Result<Head>> + Unpin + 'a> {
         let mut histories = unless(&self.stopping, store.histories()).await?;
         histories.retain(|subject, _| wanted(subject));
-        let read = move |(subject, saves)| async move { self.head_among(&subject, saves).await };
+        let read = move |(subject, saves)| async move { self.head_among(store, &subject, saves).await };
         Ok(stream::iter(histories).map(read).buffered(PARALLEL).boxed())
     }
 

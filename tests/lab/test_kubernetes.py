@@ -33,14 +33,18 @@ def installed(scratch: Path, world: World) -> Iterator[Release]:
 @pytest.fixture
 def release(installed: Release) -> Iterator[Release]:
     installed.await_whole()
-    # The SDK keeps its connections to the Service, which may lead through a machine that has gone.
-    client_sync._transports.clear()
-    client_sync._httpx_transports.clear()
+    drop_connections()
     yield installed
     installed.service.purge_all()
     lines = [line for pod in installed.pods() for line in installed.log(pod)]
     print(*(line for line in lines if line["level"] != "INFO"), sep="\n")
     assert [line for line in lines if line["level"] == "ERROR"] == []
+
+
+def drop_connections() -> None:
+    """The SDK keeps those to the Service, which may lead to or through a machine that has gone."""
+    client_sync._transports.clear()
+    client_sync._httpx_transports.clear()
 
 
 def sdk(server: Server) -> dict[str, Any]:
@@ -240,4 +244,5 @@ def test_machine_that_dies_with_its_volume_under_a_writer_loses_at_most_the_boun
     # Its pod comes back as a new node.
     machine.start()
     release.await_whole()
+    drop_connections()
     assert Sandbox.connect(work.id, **sdk(release.service)).files.exists("clock")

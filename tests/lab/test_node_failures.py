@@ -248,7 +248,7 @@ def test_crash_during_a_move_loses_nothing(cluster: Cluster, step: str) -> None:
     leaving, other = cluster.pair("--lease=30s")
     leaving.kill()
     leaving.start(crash_at=step)
-    until(lambda: states(leaving)[leaving.id]["has_room"])
+    until(lambda: states(leaving).get(leaving.id, {}).get("has_room"))
     python = Python(other.adopt(leaving.make(wake_on_access=False)))
     token = python("(token := os.urandom(9).hex())")
     leaving.process.terminate()

@@ -124,7 +124,7 @@ def test_sleeper_wakes_at_its_disk_or_moves_with_its_memory_when_that_node_is_fu
     before = box.snapshot()
 
     box.pause("hibernated")
-    until(lambda: states(other)[one.id]["has_room"])
+    until(lambda: states(other).get(one.id, {}).get("has_room"))
     blocker = one.make(wake_on_access=False)
     box.write("/upload", upload := os.urandom(MIB))
     assert (python("token"), box.read("/upload")) == (token, upload)
@@ -137,7 +137,7 @@ def test_sleeper_wakes_at_its_disk_or_moves_with_its_memory_when_that_node_is_fu
     box.roll_back(before)
     assert python("token") == token and box.run("test -e /upload").code == 1
     assert box.history()[0].startswith("g1.2-") and box.history()[-1].startswith("g1.1-")
-    until(lambda: states(other)[one.id]["has_room"])
+    until(lambda: states(other).get(one.id, {}).get("has_room"))
     assert other.create(template=before).info()["node"] == one.id
     other.purge_all()
     until(
@@ -250,7 +250,7 @@ def test_snapshot_with_files_that_are_not_saved_is_used_on_its_node_and_kept_if_
     until(lambda: list(states(other)) == [other.id])
     assert other.create(template=snapshot).run("test -e /unsaved").code == 1
     one.start()
-    until(lambda: states(other)[one.id]["has_room"])
+    until(lambda: states(other).get(one.id, {}).get("has_room"))
     (kept,) = (it["id"] for it in other.call("GET", "snapshots")["snapshots"] if it["id"] != snapshot)
     assert other.create(template=kept).out("cat /unsaved") == "kept"
 

@@ -10,6 +10,7 @@ WHEEL := target/wheel/installed
 TOOLS := target/tools/installed
 POSTGRES := target/postgres/unpacked
 KUBERNETES := target/kubernetes/installed
+ISOLATIONS := target/isolations/unpacked
 CLUSTER := $(KUBERNETES) target/containerd/unpacked target/busybox $(BASE) $(WHEEL) $(TOOLS) $(POSTGRES)
 ISOLATED := $(SUDO) scripts/isolated.sh
 
@@ -58,7 +59,7 @@ lint: install-test $(WHEEL)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 
-bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(CLUSTER) image
+bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(CLUSTER) $(ISOLATIONS) image
 	$(ISOLATED) env BUILD=release PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
 
 install-run:

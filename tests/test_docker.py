@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from harness import BASE, GIB, ROOT, kernel, until
+from harness import BASE, GIB, ROOT, isolations, kernel, until
 from harness.hosts import Host, Hosts
 from harness.s3 import Mock
 from harness.server import Box, Refused
@@ -37,7 +37,7 @@ docker build -qt app ."""
 @pytest.fixture(scope="module")
 def hosts(scratch: Path, world: World) -> Iterator[Hosts]:
     hosts = Hosts(Path(tempfile.mkdtemp(dir=scratch)), Mock(), BASE)
-    hosts.flags = (MIRROR, "--pool-max=6GiB")
+    hosts.flags = (MIRROR, *isolations.FLAGS, "--pool-max=8GiB")
     yield hosts
     hosts.close()
     shutil.rmtree(hosts.scratch)
@@ -65,8 +65,21 @@ def host(hosts: Hosts, built: None) -> Host:
 
 
 def page(box: Box) -> str:
-    answer = httpx.get(f"{box.server.url}/", headers={"Host": f"8080-{box.id}.localhost"})
+    answer = httpx.get(f"{box.server.url}/", headers={"Host": f"8080-{box.id}.localhost"}, timeout=60)
     return answer.text if answer.is_success else ""
+
+
+def test_docker_runs_in_a_microvm_and_hibernates_with_its_containers(host: Host) -> None:
+    box = host.create(docker=True, isolation="microvm", public_ports=[8080])
+    box.write("busybox", (ROOT / "target/busybox").read_bytes())
+    box.out("tar -c busybox | docker import - app")
+    serve = "/busybox head -c 9 /dev/urandom | /busybox md5sum >/www/index.html; /busybox httpd -f -h /www"
+    box.out(f"docker run -d --name web -p 8080:80 --tmpfs /www app /busybox sh -c '{serve}'")
+    token = until(lambda: page(box))
+    box.pause("hibernated")
+    assert page(box) == token
+    assert box.out(f"docker exec web /busybox wget -qO- http://{NAME}/hello") == "hello from outside"
+    box.remove(purge=True)
 
 
 def test_compose_runs_with_published_ports_and_forks_with_its_images_and_volumes(host: Host) -> None:

@@ -1,28 +1,17 @@
 #!/usr/bin/env bash
 # Unpacks Debian's kernel from backports, and makes an initramfs that mounts the host's root over 9p.
-# The machine gains neither the kernel nor the source of packages. Usage: kernel.sh DIRECTORY
+# The machine does not gain the kernel. Usage: kernel.sh DIRECTORY
 set -euo pipefail
 
 output=${1:?usage: kernel.sh DIRECTORY}
 series=6.12
-fail() { printf 'cannot fetch the kernel: %s\n' "$*" >&2; exit 1; }
-
-mirror=$(scripts/debian-mirror.sh)
 busybox=$PWD/target/busybox
-[ -n "$mirror" ] || fail "apt here uses no Debian archive; set DEBIAN_MIRROR to one"
+source "$(dirname "$0")/backports.sh"
 
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir -p "$work/lists/partial" "$work/none"
-echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bookworm-backports main" >"$work/sources.list"
-private=(-o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts="$work/none"
-    -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work" -o APT::Sandbox::User="$(id -un)")
-
-apt-get -qq "${private[@]}" update
-package=$(apt-cache "${private[@]}" pkgnames "linux-image-$series." | grep -E '(bpo|deb12)-amd64$' | sort -V | tail -n 1) ||
+package=$(backports apt-cache pkgnames "linux-image-$series." | grep -E '(bpo|deb12)-amd64$' | sort -V | tail -n 1) ||
     fail "bookworm-backports has no Linux $series"
 echo "==> lab: fetching $package" >&2
-(cd "$work" && apt-get -qq "${private[@]}" download "$package")
+(cd "$work" && backports apt-get -qq download "$package")
 rm -rf "$output"
 mkdir -p "$output"
 dpkg --extract "$work"/*.deb "$output"

@@ -6,7 +6,9 @@ use std::time::Duration;
 use hibernal_protocol::Env;
 use jiff::Timestamp;
 
-use crate::model::{MemoryImage, PublicPorts, Resources, SandboxId, SaveSettings, Size, TimeLimits};
+use crate::model::{
+    Isolation, MemoryImage, PublicPorts, Resources, SandboxId, SaveSettings, Size, TimeLimits,
+};
 use crate::{Engine, Error, ErrorKind, Point, Result};
 
 pub const MAX_PAGE: u32 = 1000;
@@ -119,9 +121,13 @@ pub(crate) fn check_snapshot_name(name: &str) -> Result<()> {
     })
 }
 
-pub(crate) fn check_image_fits(image: &MemoryImage, resources: Resources) -> Result<()> {
-    // An image also holds the guest, and CRIU's own records.
-    require(image.size.0 <= resources.memory.0 + MIN_MEMORY.0, || {
+pub(crate) fn check_image_fits(
+    isolation: Isolation,
+    image: &MemoryImage,
+    resources: Resources,
+) -> Result<()> {
+    // An image also holds the guest, and the runtime's own records. A VM's fits only the size that it had.
+    require(isolation == Isolation::Microvm || image.size.0 <= resources.memory.0 + MIN_MEMORY.0, || {
         format!("the processes need {} of memory, which is more than {}", image.size, resources.memory)
     })
 }

@@ -1,6 +1,6 @@
 //! From a disk, and perhaps a memory image, to a guest that answers.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -9,8 +9,9 @@ use hibernal_net::{Link, Rules};
 use hibernal_protocol::{Hello, Request};
 use hibernal_runtime::{Image, Instance, Layers, Limits, Mode, Wiring};
 
+use crate::disk_image::quota;
 use crate::guest::Guest;
-use crate::model::{self, Mount, Reason, Recovery, Resources, SandboxId, SubvolumeId, TeamId};
+use crate::model::{self, Isolation, Mount, Reason, Recovery, Resources, SandboxId, SubvolumeId, TeamId};
 use crate::subvolumes::Scratch;
 use crate::{Engine, Error, Result, crash};
 
@@ -21,6 +22,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Shape {
     pub(crate) template: SubvolumeId,
     pub(crate) mode: Mode,
+    pub(crate) isolation: Isolation,
 }
 
 /// What is to be started.
@@ -59,28 +61,34 @@ pub(crate) fn restore_failed(id: &SandboxId, error: Error) -> Recovery {
 
 impl Engine {
     pub(crate) fn plan(&self, record: &model::Sandbox) -> Plan {
-        let shape = Shape { template: record.template, mode: self.mode(record.docker) };
+        let shape =
+            Shape { template: record.template, mode: self.mode(record.docker), isolation: record.isolation };
         Plan { id: record.id.clone(), disk: record.disk, shape, resources: record.resources }
     }
 
     pub(crate) fn limits(&self, resources: Resources) -> Limits {
-        Limits { cpus: resources.cpus, memory_bytes: resources.memory.0, pids: self.settings.pids }
+        let Resources { cpus, memory, disk } = resources;
+        Limits { cpus, memory_bytes: memory.0, pids: self.settings.pids, disk_bytes: disk.0 }
     }
 
+    /// Gives what was started by `plan` another size.
     pub(crate) async fn apply(
         &self,
         instance: &dyn Instance,
-        disk: SubvolumeId,
+        plan: &Plan,
         resources: Resources,
     ) -> Result<()> {
         instance.set_limits(self.limits(resources)).await?;
-        self.with_pool(move |pool| pool.set_quota(disk.0, resources.disk.0)).await
+        let Plan { disk, shape, .. } = *plan;
+        self.with_pool(move |pool| pool.set_quota(disk.0, quota(pool, disk, shape.isolation, resources)?))
+            .await
     }
 
     /// Boots a fresh copy of the template, with no egress rules but the operator's.
-    pub(crate) async fn prepare(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
-        self.start_on(self.copy(shape.template, Kind::Disk).await?, shape, Rules::default(), resources, None)
-            .await
+    pub(crate) async fn prepare(self: &Arc<Self>, shape: Shape, resources: Resources) -> Result<Unclaimed> {
+        self.require_isolation(shape.isolation).await?;
+        let pristine = self.pristine_disk(shape.template, shape.isolation).await?;
+        self.start_on(self.copy(pristine, Kind::Disk).await?, shape, Rules::default(), resources, None).await
     }
 
     pub(crate) async fn start_on(
@@ -120,37 +128,62 @@ impl Engine {
     async fn open_disk(&self, plan: &Plan) -> Result<(Layers, BootRoom)> {
         let Plan { disk, shape, resources, .. } = *plan;
         let room = self.with_pool(move |pool| pool.make_room_to_boot(disk.0, resources.disk.0)).await?;
-        let hibernal_disk::Layers { lower, upper, work } = self.pool.layers(disk.0, shape.template.0);
-        Ok((Layers { lower, upper, work }, room))
+        Ok((self.layers(disk, shape.template), room))
+    }
+
+    pub(crate) fn layers(&self, disk: SubvolumeId, template: SubvolumeId) -> Layers {
+        let hibernal_disk::Layers { lower, upper, work } = self.pool.layers(disk.0, template.0);
+        Layers { lower, upper, work }
     }
 
     async fn enforce_quota(&self, plan: &Plan, room: BootRoom) -> Result<()> {
-        let Plan { disk, resources, .. } = *plan;
+        let Plan { disk, shape, resources, .. } = *plan;
         self.with_pool(move |pool| {
             drop(room);
-            pool.set_quota(disk.0, resources.disk.0)
+            pool.set_quota(disk.0, quota(pool, disk, shape.isolation, resources)?)
         })
         .await
+    }
+
+    /// Sets the link, even if `meanwhile` fails.
+    fn wiring<'a>(
+        &'a self,
+        plan: &'a Plan,
+        rules: Rules,
+        link: &'a OnceLock<Arc<Link>>,
+        meanwhile: impl Future<Output = Result<()>> + Send + 'a,
+    ) -> Wiring<'a> {
+        Box::new(move |namespace| {
+            Box::pin(async move {
+                let attach = self.network.attach(plan.id.as_str(), namespace, plan.shape.isolation, rules);
+                let (network, other) = tokio::join!(attach, meanwhile);
+                network.map(|made| _ = link.set(made)).and(other.map_err(Into::into))
+            })
+        })
     }
 
     pub(crate) async fn boot(&self, plan: &Plan, rules: Rules) -> Result<Booted> {
         let (layers, room) = self.open_disk(plan).await?;
         let data = self.docker_data(plan).await?;
-        let instance =
-            self.runtime.boot(plan.id.as_str(), layers, self.limits(plan.resources), plan.shape.mode).await?;
-        crash::point("boot.launched");
-        let network =
-            async { Ok(self.network.attach(plan.id.as_str(), instance.network_namespace()?, rules).await?) };
+        let (link, runtime) = (OnceLock::new(), self.runtimes.of(plan.shape.isolation));
+        let wiring = self.wiring(plan, rules, &link, async {
+            crash::point("boot.launched");
+            Ok(())
+        });
+        let instance = runtime
+            .boot(plan.id.as_str(), layers, self.limits(plan.resources), plan.shape.mode, wiring)
+            .await?;
         let greeted = async {
+            let link = link.get().cloned().context("the sandbox has no network")?;
             let guest = greet(&*instance).await?;
             for mount in &data {
                 instance.attach(mount).await.context("cannot mount Docker's data")?;
             }
-            Ok(guest)
+            Ok((link, guest))
         };
-        let ready = tokio::try_join!(self.enforce_quota(plan, room), network, greeted);
+        let ready = tokio::try_join!(self.enforce_quota(plan, room), greeted);
         crash::point("boot.ready");
-        or_stop(ready.map(|((), link, guest)| (link, guest)), instance, false).await
+        or_stop(ready.map(|((), ready)| ready), instance, false).await
     }
 
     /// No process runs before `meanwhile` has succeeded. An image that is to stay frozen first loses its operations.
@@ -168,17 +201,18 @@ impl Engine {
             sources.push(self.open_mount(plan, team, mount).await?);
         }
         let (layers, room) = self.open_disk(plan).await?;
-        let link = std::sync::OnceLock::new();
+        let link = OnceLock::new();
+        let wire = self.wiring(plan, rules, &link, meanwhile);
         let wiring: Wiring = Box::new(|namespace| {
             Box::pin(async {
-                let (network, other) =
-                    tokio::join!(self.network.attach(plan.id.as_str(), namespace, rules), meanwhile);
+                let wired = wire(namespace).await;
                 crash::point("restore.wired");
-                network.map(|made| _ = link.set(made)).and(other.map_err(Into::into))
+                wired
             })
         });
         let instance = self
-            .runtime
+            .runtimes
+            .of(plan.shape.isolation)
             .restore(plan.id.as_str(), layers, self.limits(plan.resources), image, &sources, wiring)
             .await?;
         crash::point("restore.done");

@@ -114,7 +114,10 @@ impl Engine {
         };
         let wiring: Wiring = Box::new(|namespace| {
             Box::pin(async move {
-                let link = self.network.attach(&link_owner(id), namespace, Rules::default()).await?;
+                let link = self
+                    .network
+                    .attach(&link_owner(id), namespace, crate::model::Isolation::Container, Rules::default())
+                    .await?;
                 self.bucket_links.lock().insert(id, link);
                 Ok(())
             })

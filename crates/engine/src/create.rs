@@ -13,15 +13,15 @@ use jiff::Timestamp;
 use crate::admission::{self, require};
 use crate::boot::{Shape, Unclaimed};
 use crate::model::{
-    self, Deadline, DeadlineAction, Event, EventKind, Ingress, Lineage, Metadata, Reason, RequestKey,
-    Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
+    self, Deadline, DeadlineAction, Event, EventKind, Ingress, Isolation, Lineage, Metadata, Reason,
+    RequestKey, Resources, SandboxId, SaveSettings, State, TimeLimits, Wake,
 };
 use crate::mounts::MAX_MOUNTS;
 use crate::snapshots::Seed;
 use crate::teams::Reservation;
 use crate::{
     Caller, EgressChange, Engine, Error, ErrorKind, Keyed, NewMount, NewService, NewVolume, Result, Sandbox,
-    Usage, WantedResources, crash, docker, parse_duration, store,
+    Usage, WantedResources, crash, docker, isolation, parse_duration, store,
 };
 
 pub const ENTRYPOINT: &str = "entrypoint";
@@ -41,6 +41,8 @@ pub struct NewSandbox {
     pub keeps_attachments: bool,
     /// With the base template, it means the one that has Docker.
     pub docker: bool,
+    /// By default a snapshot's, or else the server's.
+    pub isolation: Option<Isolation>,
     /// Besides those of a snapshot.
     pub mounts: Vec<NewMount>,
     pub name: Option<String>,
@@ -82,6 +84,7 @@ impl NewSandbox {
                 "docker" => {
                     self.docker = value.trim().parse().map_err(|_| unfit("it is true or false".into()))?
                 }
+                "isolation" => self.isolation = Some(value.parse().map_err(unfit)?),
                 "disk" => self.resources.disk = Some(value.parse().map_err(unfit)?),
                 "idle" => (self.limits.idle, self.wake) = (duration()?, Wake::Always),
                 "lifetime" => self.lifetime = duration()?,
@@ -95,8 +98,8 @@ impl NewSandbox {
                 "parent" => self.worker = Some(Worker { parent: value.clone(), inherit_secrets: false }),
                 _ => {
                     return Err(unfit(
-                        "no such setting; there are name, disk, docker, idle, lifetime, max_age, parent, save_interval, \
-                         max_lag and leave_out".into(),
+                        "no such setting; there are name, disk, docker, isolation, idle, lifetime, max_age, parent, \
+                         save_interval, max_lag and leave_out".into(),
                     ));
                 }
             }
@@ -131,6 +134,7 @@ pub(crate) struct Order {
     pub(crate) seed: Seed,
     pub(crate) new: NewSandbox,
     pub(crate) rules: Rules,
+    pub(crate) isolation: Isolation,
     pub(crate) request: Option<RequestKey>,
     /// The sandbox of which this is a fork, and whose keys it gets as used.
     pub(crate) heir_of: Option<SandboxId>,
@@ -146,6 +150,7 @@ impl Order {
         Shape {
             template: self.seed.template,
             mode: if self.seed.docker { Mode::Docker } else { Mode::Plain },
+            isolation: self.isolation,
         }
     }
 }
@@ -255,7 +260,7 @@ impl Engine {
 
     /// The caller holds `template_use`.
     async fn fill(self: &Arc<Self>, mut order: Order, resources: Resources) -> Result<Sandbox> {
-        order.seed.memory.iter().try_for_each(|image| admission::check_image_fits(image, resources))?;
+        order.seed.check_fits(order.isolation, resources)?;
         order.reservation = self.expect_room(&order.caller, resources).await?;
         self.fetch_seed(&order.seed).await?;
         let unclaimed = if order.seed.disk != order.seed.template {
@@ -326,8 +331,12 @@ impl Engine {
         if seed.docker {
             self.require_docker_allowed()?;
         }
+        let of_parent = parent.as_ref().map(|(parent, _)| parent.record().isolation);
+        let isolation = self.choose_isolation(new.isolation, seed.isolation, of_parent).await?;
+        seed.move_to(isolation)?;
         docker::fit_services(&mut seed.services, seed.docker);
         self.add_mounts(&caller, &mut seed.mounts, std::mem::take(&mut new.mounts)).await?;
+        isolation::check_features(isolation, seed.docker, &seed.mounts)?;
         if seed.docker {
             docker::check_mounts(&seed.mounts)?;
         }
@@ -348,11 +357,13 @@ impl Engine {
         new.env = std::mem::take(&mut seed.env).into_iter().chain(new.env).collect();
         admission::check_exec(&[], &new.env)?;
         new.saving.leave_out.append(&mut seed.leave_out);
+        isolation::check_saving(isolation, &new.saving)?;
         Ok(Order {
             caller,
             seed,
             new,
             rules,
+            isolation,
             request: None,
             heir_of: None,
             parent,
@@ -361,10 +372,10 @@ impl Engine {
         })
     }
 
-    async fn obtain(&self, shape: Shape, resources: Resources) -> Result<Unclaimed> {
-        while let Some(spare) = self.spares.take(shape) {
+    async fn obtain(self: &Arc<Self>, shape: Shape, resources: Resources) -> Result<Unclaimed> {
+        while let Some(spare) = self.spares.take(shape, resources) {
             let fitted = spare.plan.resources == resources
-                || self.apply(&*spare.booted.instance, spare.plan.disk, resources).await.is_ok();
+                || self.apply(&*spare.booted.instance, &spare.plan, resources).await.is_ok();
             if fitted && spare.booted.guest.is_connected() {
                 return Ok(spare);
             }
@@ -387,6 +398,7 @@ impl Engine {
             source: new.source,
             profile: seed.profile,
             docker: seed.docker,
+            isolation: unclaimed.plan.shape.isolation,
             mounts: seed.mounts,
             disk: unclaimed.plan.disk,
             memory: None,

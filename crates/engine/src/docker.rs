@@ -19,7 +19,7 @@ const SERVICE: &str = "docker";
 pub(crate) fn cannot_hibernate() -> Error {
     Error::new(
         ErrorKind::CannotDump,
-        "the memory of a sandbox with Docker cannot be kept on disk; stop the sandbox instead",
+        "the memory of a sandbox with Docker cannot be kept on disk, unless it is a microvm; stop the sandbox instead",
     )
 }
 
@@ -70,7 +70,7 @@ impl Engine {
     /// Call it before the disk is mounted. The directory is covered too, since changing it through the overlay as well
     /// would confuse that.
     pub(crate) async fn docker_data(&self, plan: &Plan) -> Result<Vec<Mount>> {
-        if plan.shape.mode != Mode::Docker {
+        if plan.shape.mode != Mode::Docker || plan.shape.isolation.has_disk_image() {
             return Ok(Vec::new());
         }
         let (disk, attributes) = (plan.disk.0, Attributes { uid: Some(0), gid: Some(0), mode: Some(0o710) });

@@ -1,7 +1,9 @@
 //! Whether this machine can run sandboxes, and if not, what to do about it.
 
 use anyhow::{Result, ensure};
-use hibernal_runtime::container;
+use hibernal_runtime::{Programs, Runtimes, container};
+
+use crate::model::Isolation;
 
 /// Simple quotas and overlayfs's `lowerdir+` came with this version.
 const KERNEL: (u32, u32) = (6, 7);
@@ -39,6 +41,18 @@ pub fn checks() -> Vec<Check> {
 /// Sandboxes run without it, but stay in RAM while paused. Only a server finds out whether it works.
 pub fn check_criu(program: &std::path::Path) -> Check {
     Check { name: "CRIU", result: container::check_criu(program).map_err(|error| format!("{error:#}")) }
+}
+
+/// Boots, dumps and restores a sandbox with each isolation that has a kernel of its own. A server runs without them.
+pub async fn check_isolations(programs: &Programs) -> Result<Vec<Check>> {
+    let scratch = tempfile::tempdir()?;
+    let (owner, path) = (format!("doctor{:08x}", rand::random::<u32>()), scratch.path());
+    let (runtimes, mut checks) = (Runtimes::open(&owner, &path.join("guests"), path, programs)?, Vec::new());
+    for isolation in [Isolation::Gvisor, Isolation::Microvm] {
+        let result = runtimes.of(isolation).check().await.map_err(|error| format!("{error:#}"));
+        checks.push(Check { name: isolation.as_str(), result });
+    }
+    runtimes.release().await.map(|()| checks)
 }
 
 fn root() -> Result<String> {

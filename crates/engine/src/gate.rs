@@ -26,6 +26,11 @@ impl Gate {
         self.instance.freeze().await.map(|()| *shut = true)
     }
 
+    pub(crate) async fn pause(&self) -> Result<()> {
+        let mut shut = self.shut.lock().await;
+        self.instance.pause().await.map(|()| *shut = true)
+    }
+
     pub(crate) async fn thaw(&self) -> Result<()> {
         let mut shut = self.shut.lock().await;
         *shut = false;

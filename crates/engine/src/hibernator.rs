@@ -6,24 +6,30 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::model::{Reason, SandboxId, Size, State};
+use crate::model::{Isolation, Reason, SandboxId, Size, State};
 use crate::{Engine, Error, ErrorKind, Result, Sandbox};
 
 const PERIOD: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_secs(60);
 
 impl Engine {
-    /// Says what dumps memory here, as found by a real dump and restore, or why nothing can.
+    /// Says what dumps a container's memory here, as found by a real dump and restore, or why nothing can.
     pub async fn hibernation(self: &Arc<Self>) -> Result<String> {
         let engine = self.clone();
         let check = async move {
-            let probe =
-                async || engine.runtime.check_hibernation().await.map_err(|error| format!("{error:#}"));
+            let probe = async || {
+                engine.runtimes.of(Isolation::Container).check().await.map_err(|error| format!("{error:#}"))
+            };
             engine.hibernation.get_or_init(probe).await.clone()
         };
         // In a task of its own, since a probe that is dropped half way would leave a container behind.
         let found = self.tasks.spawn(check).await.map_err(anyhow::Error::from)?;
         found.map_err(|problem| Error::new(ErrorKind::CannotDump, problem))
+    }
+
+    /// The other runtimes need nothing for that which they do not need to boot.
+    pub(crate) async fn require_dumps(self: &Arc<Self>, isolation: Isolation) -> Result<()> {
+        if isolation == Isolation::Container { self.hibernation().await.map(drop) } else { Ok(()) }
     }
 
     async fn is_short_of_memory(&self) -> bool {

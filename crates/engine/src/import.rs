@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_disk::Kind;
-use hibernal_runtime::Layers;
 use hibernal_runtime::container::tree::{Otherwise, Unpacked};
 use tokio::io::AsyncRead;
 
 use crate::admission::check_plain_path;
+use crate::isolation::require_plain_files;
 use crate::{Caller, Engine, ErrorKind, NewSandbox, Result, Sandbox};
 
 /// What is shown as the template of a sandbox whose whole root was imported.
@@ -54,16 +54,16 @@ impl Engine {
                     let resources = engine.grant(new.resources, seed.resources).await?;
                     engine.fetch_seed(&seed).await?;
                     let disk = engine.copy(seed.disk, Kind::Disk).await?;
-                    let (id, template) = (disk.id.0, seed.template.0);
+                    let (id, layers) = (disk.id.0, engine.layers(disk.id, seed.template));
                     engine.with_pool(move |pool| pool.set_quota(id, resources.disk.0)).await?;
                     layer = Some((disk, seed, resources));
-                    let hibernal_disk::Layers { lower, upper, work } = engine.pool.layers(id, template);
-                    Otherwise::LayOver(Layers { lower, upper, work }, directory)
+                    Otherwise::LayOver(layers, directory)
                 }
             };
             match (engine.unpack(root.id, archive, other).await?, layer) {
                 (Unpacked::Files, Some((disk, seed, resources))) => {
                     let order = engine.order(caller, seed, new).await?;
+                    require_plain_files(order.isolation, "have an archive laid over its files")?;
                     engine
                         .claim(
                             engine
@@ -85,6 +85,7 @@ impl Engine {
                         engine.grant(new.resources, resources).await?,
                         engine.order(caller, seed, new).await?,
                     );
+                    order.seed.check_fits(order.isolation, resources)?;
                     engine.claim(engine.prepare(order.shape(), resources).await?, order, resources).await
                 }
             }

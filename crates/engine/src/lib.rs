@@ -11,6 +11,7 @@ mod cluster;
 mod crash;
 mod create;
 mod data_directory;
+mod disk_image;
 mod docker;
 pub mod doctor;
 mod egress;
@@ -20,6 +21,7 @@ mod guest;
 mod handover;
 mod hibernator;
 mod import;
+mod isolation;
 mod janitor;
 mod keys;
 mod locks;
@@ -52,7 +54,8 @@ pub use hibernal_image as image;
 use hibernal_net::Network;
 pub use hibernal_net::{Bounds, PrivateRanges, Upstream, is_public, tls};
 pub use hibernal_protocol as protocol;
-use hibernal_runtime::Runtime;
+pub use hibernal_runtime::Programs;
+use hibernal_runtime::Runtimes;
 pub use hibernal_runtime::container::run_if_helper;
 pub use hibernal_runtime::container::supervisor::supervise;
 pub use hibernal_store::{Collected, Progress, Retention, SaveId};
@@ -77,7 +80,7 @@ use self::model::{NodeId, Size};
 pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
 pub use self::sandbox::*;
-pub use self::settings::{ClusterSettings, Settings, StoreSettings, default_criu, parse_duration};
+pub use self::settings::{ClusterSettings, Settings, StoreSettings, default_programs, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};
 pub use self::teams::{
     Bulk, BulkAction, Caller, Lapse, NewKey, NewTeam, Right, SecretChange, Selection, TeamSettings, Usage,
@@ -99,7 +102,7 @@ pub struct Engine {
     catalog: Arc<Catalog>,
     cluster: Option<cluster::Cluster>,
     pool: Arc<Pool>,
-    runtime: Box<dyn Runtime>,
+    runtimes: Runtimes,
     network: Network,
     buckets: hibernal_runtime::container::Buckets,
     bucket_links: buckets::Links,

@@ -8,8 +8,8 @@ use anyhow::ensure;
 use hibernal_image::PrivateHosts;
 use hibernal_protocol::Env;
 
-use crate::model::{Resources, Size};
-use crate::{Bounds, Database, HostFolders, Retention};
+use crate::model::{Isolation, Resources, Size};
+use crate::{Bounds, Database, HostFolders, Programs, Retention};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -31,7 +31,10 @@ pub struct Settings {
     pub min_free_memory: Size,
     pub max_running: Option<usize>,
     pub egress: Bounds,
-    pub criu: PathBuf,
+    /// For a sandbox that asks for none, and has none from a snapshot.
+    pub default_isolation: Isolation,
+    pub min_isolation: Isolation,
+    pub programs: Programs,
     pub rclone: PathBuf,
     pub allows_docker: bool,
     /// Registries and buckets that may be reached although their addresses are private.
@@ -129,7 +132,9 @@ impl Settings {
             min_free_memory: Size::mib(128),
             max_running: None,
             egress: Bounds::default(),
-            criu: default_criu(),
+            default_isolation: Isolation::Container,
+            min_isolation: Isolation::Container,
+            programs: default_programs(),
             rclone: "rclone".into(),
             allows_docker: true,
             private_hosts: PrivateHosts::default(),
@@ -148,10 +153,16 @@ impl Settings {
     }
 }
 
-/// The one beside this program, where a build or a package puts it, or else the system's.
-pub fn default_criu() -> PathBuf {
+/// CRIU is the one beside this program, where a build or a package puts it, or else the system's.
+pub fn default_programs() -> Programs {
     let beside = std::env::current_exe().map(|program| program.with_file_name("criu"));
-    beside.ok().filter(|path| path.is_file()).unwrap_or_else(|| "criu".into())
+    Programs {
+        criu: beside.ok().filter(|path| path.is_file()).unwrap_or_else(|| "criu".into()),
+        runsc: "runsc".into(),
+        qemu: "qemu-system-x86_64".into(),
+        vm_kernel: None,
+        emulates_vms: false,
+    }
 }
 
 /// Zero can also be written `off`.

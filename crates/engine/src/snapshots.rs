@@ -9,8 +9,8 @@ use hibernal_protocol::Env;
 
 use crate::cluster::{Ask, Note, Whereabouts};
 use crate::model::{
-    Egress, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span, SubvolumeId, TeamId,
-    Template,
+    Egress, Isolation, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span,
+    SubvolumeId, TeamId, Template,
 };
 use crate::store::Head;
 use crate::subvolumes::Scratch;
@@ -23,6 +23,8 @@ pub(crate) struct Seed {
     pub(crate) template_name: String,
     pub(crate) profile: Profile,
     pub(crate) docker: bool,
+    /// That of the sandbox whose disk it has. A template suits any.
+    pub(crate) isolation: Option<Isolation>,
     pub(crate) mounts: Vec<Mount>,
     pub(crate) egress: Egress,
     /// The sandboxes whose files it has.
@@ -50,6 +52,7 @@ impl Engine {
             template_name: name,
             profile: defaults.profile,
             docker: defaults.docker,
+            isolation: None,
             mounts: Vec::new(),
             egress: Egress::default(),
             ancestors: Vec::new(),
@@ -105,6 +108,7 @@ impl Engine {
             template_name: snapshot.template_name,
             profile: snapshot.profile,
             docker: snapshot.docker,
+            isolation: Some(snapshot.isolation),
             mounts: snapshot.mounts,
             egress: snapshot.egress,
             ancestors: snapshot.ancestors,

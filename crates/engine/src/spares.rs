@@ -8,18 +8,35 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::boot::{Shape, Unclaimed};
-use crate::model::{DEFAULT_TAG, TeamId};
+use crate::isolation::is_sized_at_boot;
+use crate::model::{DEFAULT_TAG, Resources, TeamId};
 use crate::{BASE_TEMPLATE, Engine, Result};
 
 /// Spares are kept for this many of the most recently used shapes.
 const SHAPES: usize = 4;
 /// Booting a replacement waits this long, leaving the CPUs and the disk to the new sandbox's first command.
 const COURTESY: Duration = Duration::from_millis(25);
+/// Each of those that have a kernel of their own takes tens of megabytes.
+const MOST_WITH_KERNELS: usize = 2;
+
+/// What the spares on one shelf are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Label {
+    shape: Shape,
+    /// Absent if they can be given any.
+    size: Option<Resources>,
+}
+
+impl Label {
+    fn of(shape: Shape, size: Resources) -> Self {
+        Self { shape, size: is_sized_at_boot(shape.isolation).then_some(size) }
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Spares {
     /// The most recently used first.
-    shelves: Mutex<VecDeque<(Shape, Vec<Unclaimed>)>>,
+    shelves: Mutex<VecDeque<(Label, Vec<Unclaimed>)>>,
     wanted: Notify,
 }
 
@@ -29,16 +46,17 @@ impl Spares {
     }
 
     /// Also notes that the shape is in demand.
-    pub(crate) fn take(&self, shape: Shape) -> Option<Unclaimed> {
-        self.want(shape);
-        self.shelves.lock().iter_mut().find(|(kept, _)| *kept == shape)?.1.pop()
+    pub(crate) fn take(&self, shape: Shape, size: Resources) -> Option<Unclaimed> {
+        let label = Label::of(shape, size);
+        self.want(label);
+        self.shelves.lock().iter_mut().find(|(kept, _)| *kept == label)?.1.pop()
     }
 
-    fn want(&self, shape: Shape) {
+    fn want(&self, label: Label) {
         let mut shelves = self.shelves.lock();
         let shelf =
-            shelves.iter().position(|(kept, _)| *kept == shape).and_then(|index| shelves.remove(index));
-        shelves.push_front(shelf.unwrap_or((shape, Vec::new())));
+            shelves.iter().position(|(kept, _)| *kept == label).and_then(|index| shelves.remove(index));
+        shelves.push_front(shelf.unwrap_or((label, Vec::new())));
         self.wanted.notify_one();
     }
 }
@@ -50,39 +68,50 @@ impl Engine {
         if let Some(base) = self.catalog.template(&TeamId::default(), BASE_TEMPLATE, DEFAULT_TAG).await?
             && self.holds(base.id).await?
         {
-            self.spares.want(Shape { template: base.id, mode: hibernal_runtime::Mode::Plain });
+            let shape = Shape {
+                template: base.id,
+                mode: hibernal_runtime::Mode::Plain,
+                isolation: self.settings.default_isolation,
+            };
+            self.spares.want(Label::of(shape, self.seed_of_template(base).resources));
         }
         Ok(())
     }
 
     pub(crate) async fn discard_spares(&self, unwanted: impl Fn(&Shape) -> bool) {
+        self.clear_shelves(|label| unwanted(&label.shape)).await;
+    }
+
+    async fn clear_shelves(&self, unwanted: impl Fn(&Label) -> bool) {
         let mut discarded = Vec::new();
-        self.spares.shelves.lock().retain_mut(|(shape, spares)| {
-            if unwanted(shape) {
+        self.spares.shelves.lock().retain_mut(|(label, spares)| {
+            if unwanted(label) {
                 discarded.append(spares);
             }
-            !unwanted(shape)
+            !unwanted(label)
         });
         futures_util::future::join_all(discarded.into_iter().map(|spare| self.discard(spare))).await;
     }
 
     /// False when every shelf is full.
-    async fn add_spare(&self) -> Result<bool> {
+    async fn add_spare(self: &Arc<Self>) -> Result<bool> {
         let _in_use = self.template_use.read().await;
-        let stale: Vec<_> = self.spares.shelves.lock().iter().skip(SHAPES).map(|(shape, _)| *shape).collect();
-        self.discard_spares(|shape| stale.contains(shape)).await;
+        let stale: Vec<_> = self.spares.shelves.lock().iter().skip(SHAPES).map(|(label, _)| *label).collect();
+        self.clear_shelves(|label| stale.contains(label)).await;
 
-        let is_short = |(_, spares): &&(Shape, Vec<Unclaimed>)| spares.len() < self.settings.spares;
-        let Some(shape) = self.spares.shelves.lock().iter().find(is_short).map(|(shape, _)| *shape) else {
+        let is_short = |(label, spares): &&(Label, Vec<Unclaimed>)| {
+            spares.len() < self.settings.spares && (label.size.is_none() || spares.len() < MOST_WITH_KERNELS)
+        };
+        let Some(label) = self.spares.shelves.lock().iter().find(is_short).map(|(label, _)| *label) else {
             return Ok(false);
         };
         self.require_room().await?;
-        let spare = self.prepare(shape, self.default_resources()).await?;
+        let spare = self.prepare(label.shape, label.size.unwrap_or(self.default_resources())).await?;
         // Only this task and the holder of `template_use` remove a shelf, so it is still there.
         let mut shelves = self.spares.shelves.lock();
         shelves
             .iter_mut()
-            .filter(|(kept, _)| *kept == shape)
+            .filter(|(kept, _)| *kept == label)
             .zip([spare])
             .for_each(|((_, spares), spare)| spares.push(spare));
         Ok(true)

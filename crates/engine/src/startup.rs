@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use hibernal_catalog::{Catalog, Change};
 use hibernal_disk::{Pool, PoolConfig};
 use hibernal_net::Network;
-use hibernal_runtime::container::Containers;
+use hibernal_runtime::Runtimes;
 use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit};
 
@@ -59,11 +59,11 @@ impl Engine {
             host_reserve: settings.host_reserve.0,
         };
         let pool = Arc::new(Pool::open(&directory.path, &pool_config)?);
-        let runtime = Containers::open(
+        let runtimes = Runtimes::open(
             &directory.owner,
             &directory.path.join("guests"),
             &directory.path.join("run"),
-            &settings.criu,
+            &settings.programs,
         )?;
         let (to_log, denials) = tokio::sync::mpsc::channel(UNLOGGED_DENIALS);
         let network =
@@ -72,11 +72,11 @@ impl Engine {
         let system = rustix::system::sysinfo();
         let engine = Arc::new(Self {
             host: Host {
-                cpus: runtime.cpu_count(),
+                cpus: runtimes.cpu_count(),
                 memory: Size(system.totalram * u64::from(system.mem_unit)),
             },
-            buckets: runtime.buckets(&settings.rclone),
-            builds: Builds::new(runtime.cpu_count()),
+            buckets: runtimes.buckets(&settings.rclone),
+            builds: Builds::new(runtimes.cpu_count()),
             settings,
             node: directory.node,
             started_at: Timestamp::now(),
@@ -91,7 +91,7 @@ impl Engine {
             placing: Default::default(),
             catalog,
             pool,
-            runtime: Box::new(runtime),
+            runtimes,
             network,
             registry: Default::default(),
             spares: Default::default(),
@@ -140,7 +140,7 @@ impl Engine {
         let rebooted = self.catalog.boot_id(&self.node).await?.as_ref() != Some(&boot_id);
         let loss = if rebooted { Reason::HostRebooted } else { Reason::GuestDied };
 
-        let mut instances: HashMap<_, _> = self.runtime.adopt().await?.into_iter().collect();
+        let mut instances: HashMap<_, _> = self.runtimes.adopt().await?.into_iter().collect();
         let mut adoptions = tokio::task::JoinSet::new();
         let mut records = self.catalog.sandboxes_in(&self.node, StateKind::Running).await?;
         records.extend(self.catalog.sandboxes_in(&self.node, StateKind::Frozen).await?);
@@ -167,7 +167,7 @@ impl Engine {
         self.adopt_buckets().await?;
         // What is left are spares, and sandboxes that were being started, stopped or removed.
         futures_util::future::try_join_all(instances.values().map(|instance| instance.stop())).await?;
-        for name in self.runtime.unrun() {
+        for name in self.runtimes.unrun() {
             if let Ok(sandbox) = self.load_named(&name).await {
                 sandbox.turn().await.close_image().await?;
             }
@@ -218,7 +218,7 @@ impl Engine {
         if !self.wind_down_buckets().await? && self.registry.cells().iter().all(|cell| cell.live().is_none())
         {
             self.depart().await?;
-            self.runtime.release().await?;
+            self.runtimes.release().await?;
             self.network.release().await?;
             self.with_pool(Pool::release).await?;
         }

@@ -16,7 +16,8 @@ use tokio_util::sync::CancellationToken;
 use crate::boot::{Booted, Shape, Unclaimed};
 use crate::cache::Key;
 use crate::create::Order;
-use crate::model::{MemoryImage, Resources, Service, Size, SubvolumeId, Template};
+use crate::isolation::is_sized_at_boot;
+use crate::model::{Isolation, MemoryImage, Resources, Service, Size, SubvolumeId, Template};
 use crate::sandbox::{READY_AFTER_BOOT, attachment, await_ready};
 use crate::subvolumes::Scratch;
 use crate::{Engine, Error, Output, Result, admission, docker};
@@ -25,16 +26,20 @@ use crate::{Engine, Error, Output, Result, admission, docker};
 const RETRY: Duration = Duration::from_hours(1);
 
 /// When each template last failed to start.
-pub(crate) type FailedStarts = parking_lot::Mutex<std::collections::HashMap<SubvolumeId, Instant>>;
+pub(crate) type FailedStarts =
+    parking_lot::Mutex<std::collections::HashMap<(SubvolumeId, Isolation), Instant>>;
 
 /// Is given what the services print.
 pub(crate) type Listener<'a> = &'a (dyn Fn(&[u8]) + Sync);
 
 impl Engine {
     /// Those of the disk, whose note has the image, and of the image itself.
-    fn warm_keys(&self, template: &Template) -> [Key; 2] {
+    fn warm_keys(&self, template: &Template, isolation: Isolation) -> [Key; 2] {
+        let size =
+            Some(self.seed_of_template(template.clone()).resources).filter(|_| is_sized_at_boot(isolation));
+        let revision = self.runtimes.of(isolation).revision();
         ["warm disk", "warm image"]
-            .map(|part| Key::new(&template.team, json!([part, template.id, self.runtime.revision()])))
+            .map(|part| Key::new(&template.team, json!([part, template.id, revision, size])))
     }
 
     /// `None` if the sandbox has to be booted. The caller holds `template_use`.
@@ -44,14 +49,16 @@ impl Engine {
         resources: Resources,
     ) -> Result<Option<Unclaimed>> {
         let shape = order.shape();
-        if order.seed.services.is_empty() || shape.mode == Mode::Docker || self.hibernation().await.is_err() {
+        let is_unfit = shape.mode == Mode::Docker
+            || (is_sized_at_boot(shape.isolation) && resources != order.seed.resources);
+        if order.seed.services.is_empty() || is_unfit || self.require_dumps(shape.isolation).await.is_err() {
             return Ok(None);
         }
         let Some(template) = self.catalog.template_by_id(shape.template).await? else { return Ok(None) };
-        let Some((disk, Some(image))) = self.warm_unless_failed(&template).await else {
+        let Some((disk, Some(image))) = self.warm_unless_failed(&template, shape.isolation).await else {
             return Ok(None);
         };
-        if admission::check_image_fits(&image, resources).is_err() {
+        if admission::check_image_fits(shape.isolation, &image, resources).is_err() {
             return Ok(None);
         }
         let memory = (self.open_image(&image).await, &template.team, &[][..]);
@@ -60,7 +67,8 @@ impl Engine {
             .await?;
         // Nothing of the caller's is lost.
         if started.loss.take().is_some() && resources.memory >= order.seed.resources.memory {
-            self.also_cache(&self.warm_keys(&template)[0], disk, json!(null).to_string()).await?;
+            self.also_cache(&self.warm_keys(&template, shape.isolation)[0], disk, json!(null).to_string())
+                .await?;
         }
         Ok(Some(started))
     }
@@ -68,8 +76,9 @@ impl Engine {
     async fn warm_unless_failed(
         self: &Arc<Self>,
         template: &Template,
+        isolation: Isolation,
     ) -> Option<(SubvolumeId, Option<MemoryImage>)> {
-        let key = template.id;
+        let key = (template.id, isolation);
         let _alone = self.cache_locks.lock(format!("{key:?}")).await;
         self.failed_starts.lock().retain(|_, at| at.elapsed() < RETRY);
         if self.failed_starts.lock().contains_key(&key) {
@@ -79,18 +88,22 @@ impl Engine {
             tracing::warn!("cannot start template {} ahead: {error}", template.name);
             self.failed_starts.lock().insert(key, Instant::now());
         };
-        self.warm(template, READY_AFTER_BOOT, &self.stopping, &|_| ()).await.inspect_err(failed).ok()
+        self.warm(template, isolation, READY_AFTER_BOOT, &self.stopping, &|_| ())
+            .await
+            .inspect_err(failed)
+            .ok()
     }
 
     /// Fails if a service does, or is not ready in time. There is no image where the services cannot be dumped.
     pub(crate) async fn warm(
         self: &Arc<Self>,
         template: &Template,
+        isolation: Isolation,
         patience: Duration,
         cancelled: &CancellationToken,
         listener: Listener<'_>,
     ) -> Result<(SubvolumeId, Option<MemoryImage>)> {
-        let [disk_key, image_key] = self.warm_keys(template);
+        let [disk_key, image_key] = self.warm_keys(template, isolation);
         let _alone = self.cache_locks.lock(disk_key.text.clone()).await;
         if let Some((disk, note)) = self.cached(&disk_key).await? {
             let image: Option<MemoryImage> = serde_json::from_str(&note).unwrap_or_default();
@@ -98,7 +111,7 @@ impl Engine {
                 return Ok((disk, image));
             }
         }
-        let shape = Shape { template: template.id, mode: self.mode(template.defaults.docker) };
+        let shape = Shape { template: template.id, mode: self.mode(template.defaults.docker), isolation };
         let Unclaimed { plan, booted, .. } =
             self.prepare(shape, self.seed_of_template(template.clone()).resources).await?;
         let started =
@@ -106,7 +119,7 @@ impl Engine {
         let dumped = match started
             .unwrap_or_else(|| Err(Error::new(crate::ErrorKind::Unavailable, "it was given up")))
         {
-            Ok(()) if shape.mode == Mode::Plain => Ok(self.dump_warm(&booted).await),
+            Ok(()) if shape.mode == Mode::Plain => Ok(self.dump_warm(&booted, isolation).await),
             started => started.map(|()| Err(docker::cannot_hibernate())),
         };
         booted.guest.disconnect();
@@ -126,8 +139,9 @@ impl Engine {
     async fn dump_warm(
         self: &Arc<Self>,
         Booted { instance, guest, .. }: &Booted,
+        isolation: Isolation,
     ) -> Result<(Scratch, MemoryImage)> {
-        self.hibernation().await?;
+        self.require_dumps(isolation).await?;
         instance.freeze().await?;
         guest.disconnect();
         let scratch = self.reserve().await?;
@@ -141,10 +155,11 @@ impl Engine {
         ))
     }
 
-    /// The caller holds `template_use` for writing.
+    /// Also its image for VMs. The caller holds `template_use` for writing.
     pub(crate) async fn forget_warm_starts(&self, template: &Template) -> Result<()> {
         let mut ids = Vec::new();
-        for key in self.warm_keys(template) {
+        let keys = Isolation::ALL.map(|isolation| self.warm_keys(template, isolation));
+        for key in keys.into_iter().flatten().chain([crate::disk_image::key(template)]) {
             ids.extend(self.cached(&key).await?.map(|(id, _)| id));
         }
         self.evict(ids).await

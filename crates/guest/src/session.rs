@@ -11,7 +11,7 @@ use hibernal_protocol::channel::Acceptor;
 use hibernal_protocol::{Activity, Channel, Failure, FailureKind, Hello, Reply, Request, VERSION, frame};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use serde::Serialize;
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixListener, UnixStream};
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 
@@ -19,8 +19,8 @@ use crate::{Guest, commands, files, hold, status};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Serves one connection at a time; a new one replaces the last.
-pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener) {
+/// Serves one connection of the server's at a time; a new one replaces the last. Only a container's come this way.
+pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener, expects_server: bool) {
     let mut current: Option<JoinHandle<()>> = None;
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -29,7 +29,7 @@ pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener) {
             continue;
         };
         // The socket's name is visible inside the sandbox. Only a peer outside it has no pid here.
-        if !socket.peer_cred().is_ok_and(|peer| peer.pid() == Some(0)) {
+        if !expects_server || !socket.peer_cred().is_ok_and(|peer| peer.pid() == Some(0)) {
             guest.asks.accept(socket);
             continue;
         }
@@ -38,12 +38,19 @@ pub(crate) async fn serve(guest: Rc<Guest>, listener: UnixListener) {
             drop(last.await);
         }
         let guest = guest.clone();
-        current = Some(spawn_local(async move { drop(session(guest, socket).await) }));
+        current = Some(spawn_local(async move {
+            if let Ok(lent) = socket.async_io(Interest::READABLE, || receive_descriptors(&socket)).await {
+                drop(session(guest, socket, lent).await);
+            }
+        }));
     }
 }
 
-async fn session(guest: Rc<Guest>, socket: UnixStream) -> io::Result<()> {
-    let descriptors = socket.async_io(Interest::READABLE, || receive_descriptors(&socket)).await?;
+pub(crate) async fn session(
+    guest: Rc<Guest>,
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    descriptors: Vec<OwnedFd>,
+) -> io::Result<()> {
     let _loan = guest.workers.borrow_cgroup(descriptors)?;
     let mut acceptor = Acceptor::new(socket).await?;
     let mut calls = JoinSet::new();

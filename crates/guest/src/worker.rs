@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use hibernal_protocol::{Failure, FailureKind, Reply, frame};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitOptions};
 use tokio::sync::watch;
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -19,8 +19,18 @@ const CHILD_STACK: usize = 64 << 10;
 #[derive(Default)]
 pub(crate) struct Workers {
     /// Present exactly while a server is connected.
-    cgroup: watch::Sender<Option<Cgroup>>,
+    cgroup: RefCell<Option<Cgroup>>,
+    /// Present while the guest itself keeps the workload from running.
+    hold: RefCell<Option<Hold>>,
+    /// Whether a server is connected and there is no hold.
+    is_attended: watch::Sender<bool>,
     unreaped: RefCell<HashSet<Pid>>,
+}
+
+pub(crate) enum Hold {
+    Freezer,
+    /// With the processes that were stopped for it, parents first.
+    Signals(Vec<Pid>),
 }
 
 /// The workload's cgroup, as descriptors that the server lends for the length of a connection. They are
@@ -44,7 +54,8 @@ pub(crate) struct Loan<'a>(&'a Workers);
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.0.cgroup.send_replace(None);
+        self.0.cgroup.take();
+        self.0.note_attendance();
     }
 }
 
@@ -80,13 +91,29 @@ impl Workers {
             true => Door::Directory(first),
             false => Door::Tasks(files.chain([first]).collect()),
         };
-        self.cgroup.send_replace(Some(Cgroup { memory_events, door }));
+        self.cgroup.replace(Some(Cgroup { memory_events, door }));
+        self.note_attendance();
         Ok(Loan(self))
     }
 
-    /// Waits until a server is connected, or until none is.
-    pub(crate) async fn until_connected(&self, connected: bool) {
-        drop(self.cgroup.subscribe().wait_for(|cgroup| cgroup.is_some() == connected).await);
+    /// Returns the hold that there was.
+    pub(crate) fn replace_hold(&self, hold: Option<Hold>) -> Option<Hold> {
+        let before = self.hold.replace(hold);
+        self.note_attendance();
+        before
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.hold.borrow().is_some()
+    }
+
+    fn note_attendance(&self) {
+        self.is_attended.send_replace(self.cgroup.borrow().is_some() && !self.is_held());
+    }
+
+    /// Waits until the workload may run and a server is connected, or until that is no longer so.
+    pub(crate) async fn until_attended(&self, attended: bool) {
+        drop(self.is_attended.subscribe().wait_for(|now| *now == attended).await);
     }
 
     /// How many of the workload's processes the kernel has killed for lack of memory.
@@ -114,6 +141,9 @@ impl Workers {
         ours.set_nonblocking(true)?;
         let socket = tokio::net::UnixStream::from_std(ours)?;
         let Some(pid) = fork(door).map_err(fork_failure)? else {
+            if let Some(Hold::Signals(_)) = *self.hold.borrow() {
+                _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
+            }
             let keep = [keep, &[theirs.as_raw_fd()]].concat();
             if let Err(failure) = settle(door, keep).map_err(Failure::from).and_then(|()| job(&theirs)) {
                 drop(frame::blocking::send(&theirs, &Reply::<()>::Err(failure)));
@@ -121,6 +151,11 @@ impl Workers {
             exit(0)
         };
         self.unreaped.borrow_mut().insert(pid);
+        if let Some(Hold::Signals(stopped)) = &mut *self.hold.borrow_mut() {
+            // It stops itself, and has to have done so before it can be continued.
+            _ = rustix::process::waitpid(Some(pid), WaitOptions::UNTRACED);
+            stopped.push(pid);
+        }
         Ok(Worker { pid, socket, kill_on_drop: true, workers: self.clone() })
     }
 }

@@ -9,10 +9,10 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, ValueHint};
 use hibernal_api::Certificate;
 use hibernal_engine::image::PrivateHosts;
-use hibernal_engine::model::{Destination, Policy, Size};
+use hibernal_engine::model::{Destination, Isolation, Policy, Size};
 use hibernal_engine::{
-    Bounds, ClusterSettings, HostFolders, PrivateRanges, Retention, Settings, StoreSettings, is_public,
-    parse_duration,
+    Bounds, ClusterSettings, HostFolders, PrivateRanges, Programs, Retention, Settings, StoreSettings,
+    is_public, parse_duration,
 };
 
 use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location, variable};
@@ -105,9 +105,14 @@ pub(crate) struct Options {
     /// With less memory available, paused sandboxes go to disk early [default: a tenth of the host's]
     #[arg(long, env = "HIBERNAL_MEMORY_RESERVE", value_name = "SIZE")]
     memory_reserve: Option<Size>,
-    /// CRIU's program [default: the one beside this program, or else the system's]
-    #[arg(long, env = "HIBERNAL_CRIU", value_name = "FILE", value_hint = ValueHint::FilePath)]
-    criu: Option<PathBuf>,
+    /// The isolation of a sandbox that asks for none: container, gvisor or microvm [default: --min-isolation]
+    #[arg(long, env = "HIBERNAL_DEFAULT_ISOLATION", value_name = "KIND")]
+    default_isolation: Option<Isolation>,
+    /// No sandbox starts, wakes or builds with a weaker isolation [default: container]
+    #[arg(long, env = "HIBERNAL_MIN_ISOLATION", value_name = "KIND")]
+    min_isolation: Option<Isolation>,
+    #[command(flatten)]
+    programs: ProgramOptions,
     /// rclone's program, for bucket mounts [default: the system's]
     #[arg(long, env = "HIBERNAL_RCLONE", value_name = "FILE", value_hint = ValueHint::FilePath)]
     rclone: Option<PathBuf>,
@@ -178,6 +183,43 @@ pub(crate) struct Options {
     e2b_persist: bool,
 }
 
+/// `doctor` takes these too.
+#[derive(Debug, Args)]
+pub(crate) struct ProgramOptions {
+    /// CRIU's program [default: the one beside this program, or else the system's]
+    #[arg(long, env = "HIBERNAL_CRIU", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    criu: Option<PathBuf>,
+    /// gVisor's program [default: the system's]
+    #[arg(long, env = "HIBERNAL_RUNSC", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    runsc: Option<PathBuf>,
+    /// QEMU's program, for microvms [default: the system's qemu-system-x86_64]
+    #[arg(long, env = "HIBERNAL_QEMU", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    qemu: Option<PathBuf>,
+    /// The kernel of microvms. Modules for ROOT/boot/vmlinuz-RELEASE are taken from ROOT/lib/modules [default: the newest in /boot]
+    #[arg(long, env = "HIBERNAL_VM_KERNEL", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    vm_kernel: Option<PathBuf>,
+    /// Run microvms on an emulated CPU and not on KVM. That is far slower, and QEMU does not count it as a security boundary
+    #[arg(
+        long, env = "HIBERNAL_EMULATE_VMS", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+        default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new(),
+        hide_possible_values = true,
+    )]
+    emulate_vms: bool,
+}
+
+impl ProgramOptions {
+    pub(crate) fn resolve(self) -> Programs {
+        let usual = hibernal_engine::default_programs();
+        Programs {
+            criu: self.criu.unwrap_or(usual.criu),
+            runsc: self.runsc.unwrap_or(usual.runsc),
+            qemu: self.qemu.unwrap_or(usual.qemu),
+            vm_kernel: self.vm_kernel,
+            emulates_vms: self.emulate_vms,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Config {
     pub(crate) log: Log,
@@ -235,6 +277,11 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
              range to --egress-deny"
         );
     }
+    let min_isolation = options.min_isolation.unwrap_or_default();
+    ensure!(
+        options.default_isolation.is_none_or(|default| default >= min_isolation),
+        "--default-isolation is weaker than --min-isolation"
+    );
     let mut engine = Settings::new(location.data_dir);
     let defaults = &mut engine.default_resources;
     defaults.cpus = options.default_cpus.unwrap_or(defaults.cpus);
@@ -265,7 +312,9 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         min_free_memory: options.min_free_memory.unwrap_or(engine.min_free_memory),
         max_running: options.max_running.map(|most| most as usize),
         egress: Bounds { ceiling, private: options.allow_private.unwrap_or_default(), upstream },
-        criu: options.criu.unwrap_or(engine.criu),
+        default_isolation: options.default_isolation.unwrap_or(min_isolation),
+        min_isolation,
+        programs: options.programs.resolve(),
         rclone: options.rclone.unwrap_or(engine.rclone),
         allows_docker: options.allow_docker.unwrap_or(engine.allows_docker),
         private_hosts: options.private_hosts.unwrap_or_default(),

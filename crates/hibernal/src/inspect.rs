@@ -199,7 +199,20 @@ fn facts(sandbox: &Sandbox) -> Vec<(&'static str, Option<String>)> {
         ("memory image", sandbox.memory_image_bytes.map(|size| size.to_string())),
         ("parent", sandbox.parent.clone()),
         ("template", Some(sandbox.template.clone())),
-        ("docker", sandbox.docker.then(|| "yes, so it is stopped instead of hibernated".into())),
+        ("isolation", Some(sandbox.isolation.to_string())),
+        (
+            "docker",
+            sandbox.docker.then(|| {
+                format!(
+                    "yes{}",
+                    if sandbox.isolation.has_disk_image() {
+                        ""
+                    } else {
+                        ", so it is stopped instead of hibernated"
+                    }
+                )
+            }),
+        ),
         ("mounts", listed(sandbox.mounts.iter().map(crate::volumes::describe).collect())),
         ("created", Some(time(sandbox.created_at))),
         ("cpus", Some(sandbox.cpus.to_string())),

@@ -114,9 +114,12 @@ pub(crate) struct Create {
     /// A template, a snapshot, or SANDBOX@POINT with a save or a time [default: base]
     #[arg(long, short)]
     template: Option<String>,
-    /// Run dockerd in it, on the docker template unless another is given; it then cannot hibernate
+    /// Run dockerd in it, on the docker template unless another is given; only a microvm can then hibernate
     #[arg(long)]
     docker: bool,
+    /// What stands between it and the host: container, gvisor or microvm [default: a snapshot's, or the server's]
+    #[arg(long, value_name = "KIND")]
+    isolation: Option<hibernal_engine::model::Isolation>,
     #[command(flatten)]
     mounts: Mounts,
     /// A name that can be used instead of the id
@@ -260,6 +263,7 @@ impl Create {
         NewSandbox {
             template: self.template,
             docker: self.docker,
+            isolation: self.isolation,
             mounts: self.mounts.request(),
             name: self.name,
             cpus: self.sizes.cpus,

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use hibernal_api::wire::{Node, ServerStatus, StoreStatus};
-use hibernal_engine::doctor;
+use hibernal_engine::{Programs, doctor};
 use serde::Serialize;
 
-use crate::client::{Call, Client, variable};
+use crate::client::{Call, Client};
 use crate::print::{self, Format};
 
 const NO_STORE: &str = "none: if this host is lost, its sandboxes are lost with it (see \"serve --store\")";
@@ -19,10 +19,13 @@ struct Finding {
     detail: String,
 }
 
-pub(crate) fn doctor(format: Format) -> Result<()> {
-    let criu = variable("HIBERNAL_CRIU").map_or_else(hibernal_engine::default_criu, Into::into);
-    let checks =
-        doctor::checks().into_iter().map(|check| (check, true)).chain([(doctor::check_criu(&criu), false)]);
+pub(crate) async fn doctor(format: Format, programs: &Programs) -> Result<()> {
+    let (required, mut optional) = (doctor::checks(), vec![doctor::check_criu(&programs.criu)]);
+    if required.iter().all(|check| check.result.is_ok()) {
+        optional.extend(doctor::check_isolations(programs).await?);
+    }
+    let checks = required.into_iter().map(|check| (check, true));
+    let checks = checks.chain(optional.into_iter().map(|check| (check, false)));
     let finding = |(check, required): (doctor::Check, bool)| Finding {
         name: check.name,
         ok: check.result.is_ok(),

@@ -75,7 +75,12 @@ enum Command {
     /// Keep sandboxes as the Sandbox resources of a Kubernetes namespace describe them
     Controller(log::Log),
     /// Check that this machine can run sandboxes
-    Doctor(print::Format),
+    Doctor {
+        #[command(flatten)]
+        format: print::Format,
+        #[command(flatten)]
+        programs: config::ProgramOptions,
+    },
     /// Move the server's records to PostgreSQL
     #[command(subcommand)]
     Catalog(catalog::Command),
@@ -183,7 +188,9 @@ fn run(arguments: Arguments) -> Result<u8> {
             log.start();
             runtime()?.block_on(controller::run(Client::new(&arguments.location)?))?;
         }
-        Command::Doctor(format) => machine::doctor(format)?,
+        Command::Doctor { format, programs } => {
+            runtime()?.block_on(machine::doctor(format, &programs.resolve()))?
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "hibernal", &mut script);

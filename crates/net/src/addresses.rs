@@ -3,13 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::str::FromStr;
 
+pub use hibernal_protocol::{ADDRESS as SANDBOX, GATEWAY};
 use ipnet::Ipv4Net;
-
-/// What every sandbox sees as its own address and as its gateway and resolver. RFC 7335 sets this range
-/// aside for translation inside one host, so it collides with no real network.
-pub const SANDBOX: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
-pub(crate) const PREFIX: u8 = 29;
 
 /// How many sandboxes of one server can have a link at once.
 pub const MAX_LINKS: u16 = 4096;

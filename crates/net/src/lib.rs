@@ -31,6 +31,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use hibernal_protocol::Isolation;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -85,9 +86,18 @@ impl Network {
     }
 
     /// Brings up the loopback of a sandbox's namespace, and links it to the router. The link ends with the namespace.
-    pub async fn attach(&self, owner: &str, namespace: OwnedFd, rules: Rules) -> Result<Arc<Link>> {
-        let plug =
-            self.router.attach(namespace.into()).await.context("cannot set up the sandbox's network")?;
+    pub async fn attach(
+        &self,
+        owner: &str,
+        namespace: OwnedFd,
+        isolation: Isolation,
+        rules: Rules,
+    ) -> Result<Arc<Link>> {
+        let plug = self
+            .router
+            .attach(namespace.into(), isolation)
+            .await
+            .context("cannot set up the sandbox's network")?;
         self.take(owner, Some(plug), rules).await
     }
 

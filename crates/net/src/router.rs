@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
+use hibernal_protocol::{Isolation, MAC, PREFIX, TAP};
 use rtnetlink::packet_route::address::AddressAttribute;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
 use rtnetlink::{Handle, LinkUnspec, LinkVeth, RouteMessageBuilder};
 
-use crate::addresses::{self, GATEWAY, MAX_LINKS, METADATA, PREFIX, PRIVATE, PrivateRanges, SANDBOX};
+use crate::addresses::{self, GATEWAY, MAX_LINKS, METADATA, PRIVATE, PrivateRanges, SANDBOX};
 use crate::chains::{PASS, TO_PROXY};
 use crate::denials::LOG_GROUP;
 use crate::namespace::{self, Namespace};
@@ -22,10 +23,7 @@ use crate::{nft, proxy};
 const UPLINK: &str = "uplink";
 const ADDRESS_CHECK: Duration = Duration::from_secs(5);
 const LOOPBACK: u32 = 1;
-/// Both ends of every link have this address and do no ARP, so a sandbox sees the same wherever it runs, and
-/// no link fills the neighbour table that all namespaces share.
-const MAC: [u8; 6] = [0x02, 0x68, 0x69, 0x62, 0x00, 0x01];
-/// The connection table is shared as well.
+/// All namespaces share the connection table.
 const CONNECTIONS_PER_SANDBOX: u32 = 8192;
 
 /// A new namespace copies the host's IPv4 settings, so those that matter are all set.
@@ -95,14 +93,23 @@ impl Router {
     }
 
     /// The link is closed until it is assigned to a group.
-    pub(crate) async fn attach(&self, sandbox: Namespace) -> Result<Plug> {
+    pub(crate) async fn attach(&self, sandbox: Namespace, isolation: Isolation) -> Result<Plug> {
         let inside = sandbox.netlink().await?;
         inside.link().set(LinkUnspec::new_with_index(LOOPBACK).up().build()).execute().await?;
         let slot = self.add_link(&sandbox).await?;
         let index = index_of(&self.netlink, &link_name(slot)).await?;
         let route = RouteMessageBuilder::<Ipv4Addr>::new().destination_prefix(addresses::alias(slot), 32);
         self.netlink.route().add(route.output_interface(index).build()).execute().await?;
-        bring_up(&inside, "eth0", SANDBOX, PREFIX, GATEWAY).await.map(|()| Plug { slot, index })
+        match isolation {
+            Isolation::Microvm => forward_to_tap(&sandbox, &inside).await?,
+            _ => bring_up(&inside, "eth0", SANDBOX, PREFIX, GATEWAY).await?,
+        }
+        // gVisor copies the link's settings into a stack of its own, which would ask by ARP for what it does not find.
+        if isolation == Isolation::Gvisor {
+            let neighbour = inside.neighbours().add(index_of(&inside, "eth0").await?, GATEWAY.into());
+            neighbour.link_layer_address(&MAC).replace().execute().await?;
+        }
+        Ok(Plug { slot, index })
     }
 
     /// Also labels the link, so that a restarted server finds it. One that has gone needs no rules.
@@ -221,6 +228,24 @@ async fn bring_up(
     Ok(netlink.route().add(route.build()).execute().await?)
 }
 
+/// A VM has the sandbox's address, and its namespace only passes packets between it and the router.
+async fn forward_to_tap(sandbox: &Namespace, inside: &Handle) -> Result<()> {
+    sandbox.run(set_sysctls).await?;
+    let (link, tap) = (index_of(inside, "eth0").await?, index_of(inside, TAP).await?);
+    for index in [link, tap] {
+        let up = LinkUnspec::new_with_index(index).address(MAC.into()).arp(false).up();
+        inside.link().set(up.build()).execute().await?;
+    }
+    let route = || RouteMessageBuilder::<Ipv4Addr>::new();
+    let outward = route().gateway(GATEWAY).onlink().output_interface(link);
+    inside.route().add(outward.build()).execute().await?;
+    Ok(inside
+        .route()
+        .add(route().destination_prefix(SANDBOX, 32).output_interface(tap).build())
+        .execute()
+        .await?)
+}
+
 async fn index_of(netlink: &Handle, name: &str) -> Result<u32> {
     let link = netlink.link().get().match_name(name.to_owned()).execute().try_next().await?;
     Ok(link.with_context(|| format!("there is no link {name}"))?.header.index)
@@ -235,7 +260,10 @@ async fn remove_link(netlink: &Handle, name: &str) -> Result<()> {
 
 /// Runs inside the router.
 fn configure(script: &str) -> Result<()> {
-    nft::apply(script)?;
+    nft::apply(script).and_then(|()| set_sysctls())
+}
+
+fn set_sysctls() -> Result<()> {
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/net/{name}"), value).with_context(|| format!("cannot set {name}"))?;
     }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 pub const MAX_PAYLOAD: usize = 4 << 20;
 /// Data is sent in frames of at most this size.
 pub const CHUNK: usize = 64 << 10;
-const HEADER: usize = 5;
+pub const HEADER: usize = 5;
 
 /// Which of a command's outputs a data frame holds. All other data travels as `Main`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,13 +11,16 @@ mod command;
 mod failure;
 mod file;
 pub mod frame;
+mod isolation;
+pub mod line;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 pub use channel::Channel;
 pub use command::*;
 pub use failure::{Failure, FailureKind, Reply};
 pub use file::*;
+pub use isolation::Isolation;
 use serde::{Deserialize, Serialize};
 
 /// The version of this protocol, which a guest reports in its [`Hello`].
@@ -28,6 +31,32 @@ pub const LISTENER_FD: i32 = 3;
 
 /// The abstract name of that socket.
 pub const LISTENER_NAME: &[u8] = b"hibernal-guest";
+
+/// The same in every sandbox, so that one can be booted before anybody has asked for it.
+pub const HOSTNAME: &str = "sandbox";
+
+/// What every sandbox sees as its own address and as its gateway and resolver. RFC 7335 sets this range
+/// aside for translation inside one host, so it collides with no real network.
+pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 2);
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+pub const PREFIX: u8 = 29;
+/// Both ends of every link have this address and do no ARP, so a sandbox sees the same wherever it runs, and
+/// no link fills the neighbour table that all namespaces share.
+pub const MAC: [u8; 6] = [0x02, 0x68, 0x69, 0x62, 0x00, 0x01];
+/// The host's end of a VM's network device.
+pub const TAP: &str = "tap0";
+
+/// Where a sandbox sees the guest's program.
+pub const PROGRAM: &str = "/dev/.hibernal/guest";
+
+/// The links that every sandbox has in `/dev`, and their targets.
+pub const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
 
 /// The first frame of every call. `->` is what follows it from the server, `<-` what the guest answers.
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,6 +1,10 @@
 //! Starts, freezes and stops sandboxes. What runs inside one is the guest's business.
 
 pub mod container;
+mod host;
+mod manifest;
+mod runtimes;
+mod walled;
 
 use std::fmt::Debug;
 use std::os::fd::OwnedFd;
@@ -14,6 +18,9 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
+pub use self::runtimes::{Programs, Runtimes};
+pub use self::walled::disk::disk_image_bytes;
+
 /// The directories of a root filesystem.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layers {
@@ -22,17 +29,19 @@ pub struct Layers {
     pub work: PathBuf,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,
     pub pids: u32,
+    /// The room in a disk image. Other disks have only the pool's quota.
+    pub disk_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     Plain,
-    /// Root has every capability in its own namespaces, can mount, and can make cgroups. It cannot be dumped.
+    /// Root has every capability in its own namespaces, can mount, and can make cgroups. A container then cannot be dumped.
     Docker,
     /// The upper layer gets no redirects, so that it can be merged into the lower one.
     Build,
@@ -74,16 +83,32 @@ pub struct Image {
     pub frozen: bool,
 }
 
-/// Sets up the network namespace that it is given. No restored process runs before it has succeeded.
+/// Sets up the network namespace that it is given. No process of the workload runs before it has succeeded.
 pub type Wiring<'a> =
     Box<dyn FnOnce(OwnedFd) -> Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>> + Send + 'a>;
+
+fn no_network() -> Wiring<'static> {
+    Box::new(|_| Box::pin(async { Ok(()) }))
+}
 
 /// One way of isolating sandboxes.
 #[async_trait]
 pub trait Runtime: Debug + Send + Sync {
+    /// Says what is missing, if anything, before anything is tried.
+    async fn require_usable(&self) -> Result<()>;
+
+    /// Says what runs sandboxes, as found by a real boot, dump and restore, or why that does not work.
+    async fn check(&self) -> Result<String>;
+
     /// Starts a guest that a restarted server can find again by `name`. A failure leaves nothing behind.
-    async fn boot(&self, name: &str, layers: Layers, limits: Limits, mode: Mode)
-    -> Result<Arc<dyn Instance>>;
+    async fn boot(
+        &self,
+        name: &str,
+        layers: Layers,
+        limits: Limits,
+        mode: Mode,
+        wiring: Wiring<'_>,
+    ) -> Result<Arc<dyn Instance>>;
 
     /// As `boot`, but with the processes in `image`. The layers must be as they were when it was dumped.
     /// Of `mounts`, it gets those that it had then.
@@ -97,33 +122,16 @@ pub trait Runtime: Debug + Send + Sync {
         wiring: Wiring<'_>,
     ) -> Result<Arc<dyn Instance>>;
 
-    /// The names whose last restore is known to have ended before any process ran, by this server or an earlier one.
-    fn unrun(&self) -> Vec<String>;
-
     /// Changes whenever an image that is made now would have a different guest or kernel.
     fn revision(&self) -> String;
 
-    /// The guest's program that a memory image needs. Blocks.
-    fn guest_of(&self, image: &Path) -> Result<Vec<u8>>;
-
-    /// Makes a guest's program available to the images that need it. Blocks.
-    fn add_guest(&self, program: &[u8]) -> Result<()>;
-
-    /// Says what dumps and restores memory, or why nothing can.
-    async fn check_hibernation(&self) -> Result<String>;
-
     /// Returns the instances that an earlier server left alive, and clears away what is left of the others.
     async fn adopt(&self) -> Result<Vec<(String, Arc<dyn Instance>)>>;
-
-    /// Gives back all that the runtime holds in the kernel. No instance may be left.
-    async fn release(&self) -> Result<()>;
 }
 
 /// A guest and its workload. Dropping it leaves them running.
 #[async_trait]
 pub trait Instance: Debug + Send + Sync {
-    fn network_namespace(&self) -> Result<OwnedFd>;
-
     /// Does nothing where something is mounted there already.
     async fn attach(&self, mount: &Mount) -> Result<()>;
 
@@ -136,13 +144,31 @@ pub trait Instance: Debug + Send + Sync {
     /// Opens a byte stream to the guest, which drops any earlier one.
     async fn connect(&self) -> Result<UnixStream>;
 
-    /// Returns once no process of the workload can run. A failure leaves it thawed.
+    /// Returns once no process of the workload can run, and all that it wrote is in the host's files. A failure leaves it
+    /// thawed.
     async fn freeze(&self) -> Result<()>;
 
-    async fn thaw(&self) -> Result<()>;
+    /// As `freeze`, but for long, and without waiting for what is still to be written.
+    async fn pause(&self) -> Result<()> {
+        self.freeze().await
+    }
 
-    /// Returns once the guest has let go of every connection.
-    async fn hang_up(&self) -> Result<()>;
+    /// Returns once all that the workload has written so far is in the host's files.
+    async fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How long a write can take to reach the host's files by itself.
+    fn write_delay(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Lets the guest answer during `talk`, which has to end soon, even if the workload is frozen.
+    async fn visit<'a>(&'a self, talk: Pin<Box<dyn Future<Output = ()> + Send + 'a>>) {
+        talk.await;
+    }
+
+    async fn thaw(&self) -> Result<()>;
 
     /// Writes the memory of a frozen instance to an empty directory, and leaves it frozen whatever happens.
     /// It ends the connection to the guest.
@@ -160,6 +186,11 @@ pub trait Instance: Debug + Send + Sync {
 
     /// Completes when the guest has ended.
     async fn ended(&self);
+
+    /// What is known of why it has ended.
+    fn cause_of_death(&self) -> Option<String> {
+        None
+    }
 
     /// Kills everything, and returns once the root filesystem is unmounted. It may be called again.
     async fn stop(&self) -> Result<()>;

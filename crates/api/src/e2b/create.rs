@@ -115,6 +115,7 @@ impl Create {
             entrypoint: None,
             keeps_attachments: true,
             docker: false,
+            isolation: None,
             mounts: self.volume_mounts.into_iter().flatten().map(mount).collect(),
             name: None,
             resources: resources(self.cpu_count, self.memory_mb),

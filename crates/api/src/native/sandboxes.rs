@@ -59,6 +59,7 @@ pub(crate) fn translate(request: NewSandbox) -> Result<hibernal_engine::NewSandb
         entrypoint: None,
         keeps_attachments: true,
         docker: request.docker,
+        isolation: request.isolation,
         mounts: request.mounts.into_iter().map(Into::into).collect(),
         name: request.name,
         resources: WantedResources {

@@ -226,6 +226,7 @@ impl Create {
             entrypoint: self.entrypoint.filter(|argv| !is_idle(argv)).map(service),
             keeps_attachments: false,
             docker: false,
+            isolation: None,
             mounts,
             name: None,
             resources: resources(&self.resource_limits.unwrap_or_default())?,

@@ -30,6 +30,7 @@ pub use self::size::Size;
 pub use self::snapshot::{MemoryImage, Snapshot};
 pub use self::team::*;
 pub use self::template::*;
+pub use hibernal_protocol::Isolation;
 
 /// The name by which a plain enum's value is stored, and goes on the wire.
 pub fn word(value: &impl Serialize) -> String {

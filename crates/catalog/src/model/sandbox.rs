@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CommandId, Egress, Lineage, MemoryImage, Mount, NodeId, Policy, Profile, RecoveredSave, RequestKey,
-    SandboxId, SaveSettings, Size, SnapshotId, SubvolumeId, TeamId,
+    CommandId, Egress, Isolation, Lineage, MemoryImage, Mount, NodeId, Policy, Profile, RecoveredSave,
+    RequestKey, SandboxId, SaveSettings, Size, SnapshotId, SubvolumeId, TeamId,
 };
 
 const MAX_ANCESTORS: usize = 1000;
@@ -33,6 +33,8 @@ pub struct Sandbox {
     pub profile: Profile,
     /// Whether it has the privileges that Docker needs.
     pub docker: bool,
+    #[serde(default)]
+    pub isolation: Isolation,
     pub mounts: Vec<Mount>,
     /// While the sandbox is archived, neither this nor its memory need be in the pool.
     pub disk: SubvolumeId,
@@ -98,6 +100,11 @@ impl Sandbox {
                 .flatten()
                 .min(),
         }
+    }
+
+    /// CRIU cannot dump Docker.
+    pub fn can_keep_memory(&self) -> bool {
+        !self.docker || self.isolation != Isolation::Container
     }
 
     pub fn counts_as_running(&self) -> bool {

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Egress, Mount, NodeId, Profile, RequestKey, Resources, Sandbox, SandboxId, Services, Size, SnapshotId,
-    Span, SubvolumeId, TeamId,
+    Egress, Isolation, Mount, NodeId, Profile, RequestKey, Resources, Sandbox, SandboxId, Services, Size,
+    SnapshotId, Span, SubvolumeId, TeamId,
 };
 
 /// A sandbox's processes, on disk. It fits only the files as they were when it was dumped.
@@ -48,6 +48,8 @@ pub struct Snapshot {
     pub template_name: String,
     pub profile: Profile,
     pub docker: bool,
+    #[serde(default)]
+    pub isolation: Isolation,
     pub mounts: Vec<Mount>,
     pub egress: Egress,
     /// Those of `sandbox`, and that one itself.
@@ -84,6 +86,7 @@ impl Snapshot {
             template_name: record.template_name.clone(),
             profile: record.profile.clone(),
             docker: record.docker,
+            isolation: record.isolation,
             mounts,
             egress,
             ancestors: record.descent(),

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::Running;
 use super::log::Log;
 use crate::cache::Key;
+use crate::isolation::check_features;
 use crate::model::{DEFAULT_TAG, Defaults, Profile, Service, Size, SubvolumeId, Template};
 use crate::sandbox::revision_of;
 use crate::{Caller, Engine, Error, ErrorKind, Result, admission, templates};
@@ -282,10 +283,15 @@ impl Job<'_> {
                 engine.add_template(copy, size, &build.team, &build.name, own, recipe).await?
             }
         };
-        if !template.defaults.services.is_empty() {
+        let isolation = engine.settings.default_isolation;
+        if !template.defaults.services.is_empty()
+            && check_features(isolation, template.defaults.docker, &[]).is_ok()
+        {
             self.log.say("starting it, until it is ready");
             engine
-                .warm(&template, READY_WITHIN, &self.running.cancelled, &|data| self.log.output(data))
+                .warm(&template, isolation, READY_WITHIN, &self.running.cancelled, &|data| {
+                    self.log.output(data)
+                })
                 .await?;
         }
         Ok(template)

@@ -46,7 +46,7 @@ impl Job<'_> {
         let memory = self.running.build.memory.unwrap_or_default().max(LEAST_MEMORY).min(most);
         let cpus = cpus.map_or(engine.host.cpus, |most| most.clamp(1, engine.host.cpus.into()) as u32);
         let resources = Resources { cpus, memory, disk: MAX_TEMPLATE };
-        let shape = Shape { template: tree, mode: Mode::Build };
+        let shape = Shape { template: tree, mode: Mode::Build, isolation: engine.isolation_for_builds()? };
         let Unclaimed { plan, booted, .. } = engine.prepare(shape, resources).await?;
         let limit = engine.settings.step_timeout;
         let late = |_| {

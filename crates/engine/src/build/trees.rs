@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_disk::Kind;
+use hibernal_protocol::HOSTNAME;
 use hibernal_protocol::PATH_VARIABLE;
-use hibernal_runtime::container::HOSTNAME;
 use hibernal_runtime::container::tree::{self, Edit, Input, Otherwise, Refusal, Unpack, Unpacked};
 use serde_json::json;
 use tokio::io::AsyncRead;

@@ -24,7 +24,7 @@ pub struct NewSnapshot {
     pub name: Option<String>,
     /// Whether a snapshot that has the name already gives way.
     pub replace: bool,
-    /// By default memory is kept, except with Docker. A stopped sandbox has none to keep.
+    /// By default memory is kept, except with Docker in a container. A stopped sandbox has none to keep.
     pub memory: Option<bool>,
     pub expires_after: Option<Duration>,
 }
@@ -34,7 +34,7 @@ pub struct Fork {
     pub count: u32,
     /// For a single fork.
     pub name: Option<String>,
-    /// By default memory is kept, except with Docker, and for a worker that inherits no secrets.
+    /// By default memory is kept, except with Docker in a container, and for a worker that inherits no secrets.
     pub memory: Option<bool>,
     /// By default, what the source was first given.
     pub timeout: Option<Duration>,
@@ -107,6 +107,7 @@ impl Sandbox {
             entrypoint: None,
             keeps_attachments: true,
             docker: false,
+            isolation: None,
             mounts: Vec::new(),
             name: fork.name.clone(),
             resources: WantedResources::default(),
@@ -142,6 +143,7 @@ impl Sandbox {
             env: self.given_env()?,
             origin: Some(format!("sandbox {}", record.id)),
             docker: record.docker,
+            isolation: Some(record.isolation),
             mounts: record.mounts.clone(),
             egress: record.egress.clone(),
             ancestors: record.descent(),
@@ -153,10 +155,14 @@ impl Sandbox {
             order.parent = Some(engine.parent_called(&order.caller, parent.as_str()).await?);
         }
         (order.request, order.heir_of) = (request, Some(record.id.clone()));
+        let may_keep_memory = may_keep_memory && order.isolation == record.isolation;
+        require(may_keep_memory || fork.memory != Some(true), || {
+            format!("the fork has to have the isolation {}, to which no process can move", order.isolation)
+        })?;
         engine.require_room().await?;
         let capture = async {
             let image = match (
-                fork.memory.unwrap_or(may_keep_memory && !record.docker),
+                fork.memory.unwrap_or(may_keep_memory && record.can_keep_memory()),
                 &record.memory,
                 turn.cell.live(),
             ) {
@@ -256,7 +262,7 @@ impl Turn {
         replaced: &[Snapshot],
     ) -> Result<Snapshot> {
         let (engine, record) = (&self.engine, self.present_record()?);
-        let (image, memory) = if new.memory.unwrap_or(!record.docker) {
+        let (image, memory) = if new.memory.unwrap_or(record.can_keep_memory()) {
             self.copy_memory().await?.unzip()
         } else {
             (None, None)

@@ -27,6 +27,7 @@ impl Sandbox {
             paths = ["/".into()].into();
         }
         let (engine, record) = (&self.engine, self.present_record()?);
+        crate::isolation::require_plain_files(record.isolation, "be exported")?;
         let in_use = engine.template_use.read().await;
         let mut seed = self.files_at(point).await?;
         let mut leave_out = &record.saving.leave_out | &std::mem::take(&mut seed.leave_out);

@@ -70,7 +70,7 @@ impl Sandbox {
         let Some((turn, live)) = self.try_turn().zip(self.live()) else { return false };
         let record = turn.record();
         let can_go = match record.state {
-            _ if record.docker || record.dump_failure.is_some() => false,
+            _ if !record.can_keep_memory() || record.dump_failure.is_some() => false,
             State::Frozen => depth != Depth::Frozen,
             State::Running if record.limits.idle.is_some() && record.wake != Wake::Never => {
                 activity::sample(&turn.cell, Duration::ZERO);
@@ -112,6 +112,7 @@ impl Sandbox {
             change(&mut record.limits);
             change_saving(&mut record.saving);
             check_limits(record.limits).and(check_saving(&record.saving))?;
+            crate::isolation::check_saving(record.isolation, &record.saving)?;
             if record.saving.max_lag != turn.record().saving.max_lag {
                 turn.engine.check_can_hold(&record.saving)?;
             }

@@ -36,23 +36,30 @@ impl Turn {
         let resized = model::Sandbox { resources, ..record.clone() };
         self.announce(resized, Event::now(EventKind::Resized, Reason::Requested)).await?;
         if let Some(live) = self.cell.live()
-            && let Err(error) = self.engine.apply(&*live.instance, record.disk, resources).await
+            && let Err(error) =
+                self.engine.apply(&*live.instance, &self.engine.plan(&record), resources).await
         {
             self.announce(record.clone(), Event::now(EventKind::Resized, Reason::Reverted)).await?;
-            return self.engine.apply(&*live.instance, record.disk, record.resources).await.and(Err(error));
+            return self
+                .engine
+                .apply(&*live.instance, &self.engine.plan(&record), record.resources)
+                .await
+                .and(Err(error));
         }
         Ok(())
     }
 
     /// Shrinking must not kill a process or leave a disk over its quota.
     async fn require_fit(&self, record: &model::Sandbox, new: Resources) -> Result<()> {
+        let keeps_processes = record.state.has_processes() || record.memory.is_some();
+        crate::isolation::check_size(record.isolation, Some(record.resources), new, keeps_processes)?;
         if let Some(live) = self.cell.live().filter(|_| new.memory < record.resources.memory) {
             let used = Size(live.instance.usage()?.memory_bytes);
             require(used < new.memory, || {
                 format!("the sandbox uses {used} of memory, which is more than {}", new.memory)
             })?;
         }
-        record.memory.iter().try_for_each(|image| check_image_fits(image, new))?;
+        record.memory.iter().try_for_each(|image| check_image_fits(record.isolation, image, new))?;
         if new.disk < record.resources.disk {
             self.engine.with_pool(|pool| pool.settle()).await?;
             let used = self.disk_used().await?;

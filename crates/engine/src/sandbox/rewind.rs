@@ -10,7 +10,8 @@ use tokio::sync::RwLockReadGuard;
 use super::copies::Purpose;
 use super::turn::Turn;
 use super::{NewSnapshot, Sandbox};
-use crate::admission::{MAX_PAGE, check_image_fits, check_name};
+use crate::admission::{MAX_PAGE, check_name};
+use crate::isolation::require_plain_files;
 use crate::model::{self, Event, EventKind, Lineage, Reason, Snapshot, SnapshotId, State};
 use crate::snapshots::Seed;
 use crate::{Error, ErrorKind, Result, SaveId, crash, parse_duration};
@@ -86,7 +87,7 @@ impl Sandbox {
                     .await
                     .map(|()| undo)
             };
-            turn.keeping_awake(rewind).await
+            turn.keeping_awake(Box::pin(rewind)).await
         })
         .await
     }
@@ -121,6 +122,7 @@ impl Sandbox {
 
     /// It wakes nothing.
     pub async fn diff(&self, old: Point, new: Point) -> Result<Diff> {
+        require_plain_files(self.record().isolation, "show a diff")?;
         let _in_use = self.engine.template_use.read().await;
         let (old, new) = (self.files_at(old).await?, self.files_at(new).await?);
         let tree = |seed: &Seed| Tree { id: seed.disk.0, template: seed.template.0 };
@@ -130,7 +132,9 @@ impl Sandbox {
     /// A read-only disk in the pool. The caller holds `template_use`.
     pub(super) async fn files_at(&self, point: Point) -> Result<Seed> {
         if point != Point::Now {
-            return self.fetched(Seed { memory: None, ..self.seed_at(point).await? }).await;
+            let mut seed = Seed { memory: None, ..self.seed_at(point).await? };
+            seed.move_to(self.record().isolation)?;
+            return self.fetched(seed).await;
         }
         self.transition(|turn| async move {
             turn.download().await?;
@@ -145,7 +149,16 @@ impl Sandbox {
     /// It is fetched before the turn is taken, so that the sandbox goes on meanwhile.
     async fn destination(&self, point: Point) -> Result<(RwLockReadGuard<'_, ()>, Seed)> {
         let in_use = self.engine.template_use.read().await;
-        Ok((in_use, self.fetched(self.seed_at(point).await?).await?))
+        let (mut seed, isolation) = (self.seed_at(point).await?, self.record().isolation);
+        seed.move_to(isolation)?;
+        let (mut seed, engine) = (self.fetched(seed).await?, self.engine.clone());
+        if seed.disk == seed.template {
+            seed.disk = self
+                .engine
+                .finish(async move { engine.pristine_disk(seed.template, isolation).await })
+                .await?;
+        }
+        Ok((in_use, seed))
     }
 
     async fn fetched(&self, seed: Seed) -> Result<Seed> {
@@ -174,7 +187,7 @@ impl Sandbox {
 impl Turn {
     async fn require_can_become(&self, seed: &Seed) -> Result<()> {
         self.require_not_superseded().and(self.require_not_quarantined())?;
-        seed.memory.iter().try_for_each(|image| check_image_fits(image, self.record().resources))?;
+        seed.check_fits(self.record().isolation, self.record().resources)?;
         self.engine.require_room().await
     }
 
@@ -188,7 +201,8 @@ impl Turn {
             let value = self.held_still(rewind).await?;
             if was_running {
                 self.require_not_superseded()?;
-                self.wake_admitted(before.deadline.map(|deadline| deadline.at), Reason::Requested).await?;
+                Box::pin(self.wake_admitted(before.deadline.map(|deadline| deadline.at), Reason::Requested))
+                    .await?;
             }
             Ok(value)
         };
@@ -207,7 +221,7 @@ impl Turn {
     ) -> Result<()> {
         self.cell.live().inspect(|live| self.disconnect(live));
         let disk = self.engine.copy(seed.disk, Kind::Disk).await?;
-        let (image, memory) = match seed.memory.as_ref().filter(|_| !record.docker) {
+        let (image, memory) = match seed.memory.as_ref().filter(|_| record.can_keep_memory()) {
             Some(image) => Some(self.engine.copy_image(image).await?).unzip(),
             None => (None, None),
         };

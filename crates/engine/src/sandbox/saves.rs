@@ -86,6 +86,7 @@ impl Sandbox {
             return self.save_now().await.map(Some);
         }
         self.flush_mounts().await?;
+        self.flush_cache().await?;
         // Unlike a sync, this writes out no other sandbox's data.
         let disk = self.present_record()?.disk;
         self.engine.with_pool(move |pool| pool.capture(disk.0).map(|_| None)).await
@@ -153,6 +154,7 @@ impl Sandbox {
             _scratch: Arc::new(scratch),
             template_name: saved.template_name,
             docker: saved.docker,
+            isolation: Some(saved.isolation),
             ..engine.seed_of_template(template)
         })
     }

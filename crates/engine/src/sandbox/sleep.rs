@@ -37,7 +37,7 @@ impl Sandbox {
         self.cell.set_dump(Some(cancelled.clone()));
         let result = self.transition(move |turn| async move {
             match (turn.record().state, turn.record().changed_at == since) {
-                (State::Frozen, true) if turn.record().docker => {
+                (State::Frozen, true) if !turn.record().can_keep_memory() => {
                     turn.take_leave(&*turn.require_live()?).await?;
                     turn.lose_processes(Reason::CannotHibernate).await
                 }
@@ -62,7 +62,7 @@ impl Turn {
         let record = self.draft()?;
         match (record.state, depth) {
             (State::Running, Depth::Frozen) => self.freeze(record, reason).await?,
-            (State::Running | State::Frozen, Depth::Hibernated) if record.docker => {
+            (State::Running | State::Frozen, Depth::Hibernated) if !record.can_keep_memory() => {
                 return Err(docker::cannot_hibernate());
             }
             (State::Running | State::Frozen, Depth::Hibernated) => {
@@ -87,7 +87,8 @@ impl Turn {
 
     /// Records what would be lost with the instance.
     pub(super) async fn take_leave(&self, live: &Live) -> Result<()> {
-        journal::drain(self, live).await;
+        live.instance.visit(Box::pin(journal::drain(self, live))).await;
+        self.flush_if_possible().await;
         self.tell_of_oom_kills().await
     }
 
@@ -97,7 +98,7 @@ impl Turn {
             model::Sandbox { state: State::Frozen, resumes: reason == Reason::Drain, ..record.clone() };
         self.announce(frozen, Event::now(EventKind::Frozen, reason)).await?;
         crash::point("pause.recorded");
-        if let Err(error) = live.gate.freeze().await {
+        if let Err(error) = live.gate.pause().await {
             self.announce(record, Event::now(EventKind::Thawed, Reason::Reverted)).await?;
             return Err(Error::new(ErrorKind::Unavailable, format!("cannot pause the sandbox: {error:#}")));
         }
@@ -137,10 +138,10 @@ impl Turn {
         live: &Live,
         cancelled: &CancellationToken,
     ) -> Result<(Scratch, PathBuf)> {
-        if self.record().docker {
+        if !self.record().can_keep_memory() {
             return Err(docker::cannot_hibernate());
         }
-        self.engine.hibernation().await?;
+        self.engine.require_dumps(self.record().isolation).await?;
         self.disconnect(live);
         let attached: Vec<_> = self.record().mounts.iter().map(|mount| mount.path.clone()).collect();
         let attempt = async || {

@@ -36,6 +36,23 @@ impl Engine {
 }
 
 impl Sandbox {
+    /// Brings what a VM has cached into the pool.
+    pub(super) async fn flush_cache(&self) -> Result<()> {
+        let Some(live) = self.cell.live().filter(|_| self.record().state.has_processes()) else {
+            return Ok(());
+        };
+        let flushed = live.instance.flush().await;
+        let flushed = flushed.or_else(|error| if live.instance.is_alive() { Err(error) } else { Ok(()) });
+        flushed.map_err(|error| Error::new(ErrorKind::Unavailable, format!("{error:#}")))
+    }
+
+    /// For what a guest must not be able to prevent. The disk is then as after a power cut.
+    pub(super) async fn flush_if_possible(&self) {
+        if let Err(error) = self.flush_cache().await {
+            tracing::warn!(sandbox = %self.id(), "its last writes may be lost: {error}");
+        }
+    }
+
     /// Whether no process can have written since `earlier` was the record. Those of a sandbox that was put to sleep
     /// run on for a moment after its record says so.
     fn has_rested_since(&self, earlier: &model::Sandbox) -> bool {
@@ -82,10 +99,12 @@ impl Sandbox {
         };
 
         let unchanged = take(record.clone(), false).await?;
+        let was_resting = self.has_rested_since(&record);
+        self.flush_cache().await?;
         if !has_changed().await? {
             return Ok(unchanged);
         }
-        if self.has_rested_since(&record) {
+        if was_resting {
             let captured = take(record.clone(), true).await?;
             if self.has_rested_since(&record) {
                 return Ok(captured);
@@ -109,6 +128,7 @@ impl Turn {
 
     async fn frozen<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(live) = self.cell.live().filter(|_| self.record().state == State::Running) else {
+            self.flush_cache().await?;
             return work.await;
         };
         live.gate.freeze().await?;

@@ -227,9 +227,11 @@ impl Turn {
 
     /// Records that the processes are gone although nobody asked for that.
     pub(super) async fn lose_processes(&self, reason: Reason) -> Result<()> {
-        let recovery = Some(Recovery::now(reason, None));
+        let ended = self.cell.live().filter(|live| !live.instance.is_alive());
+        let detail = ended.and_then(|live| live.instance.cause_of_death());
+        let recovery = Some(Recovery::now(reason, detail.clone()));
         let record = model::Sandbox { state: State::Stopped, recovery, ..self.draft()? };
-        self.announce(record, Event::now(EventKind::Stopped, reason)).await?;
+        self.announce(record, Event { detail, ..Event::now(EventKind::Stopped, reason) }).await?;
         self.halt().await
     }
 }

@@ -110,14 +110,14 @@ impl Sandbox {
             live.gate.hold(|| true).await?;
         }
         match record.state {
-            State::Frozen => live.gate.freeze().await?,
+            State::Frozen => live.gate.pause().await?,
             _ if record.quarantine.is_some() => _ = turn.sleep(Depth::Frozen, Reason::Quarantine).await?,
             _ => {
                 live.gate.thaw().await?;
                 turn.trust_authority(&live, &turn.connect(&live).await?).await;
             }
         }
-        self.engine.apply(&*live.instance, record.disk, record.resources).await
+        self.engine.apply(&*live.instance, &self.engine.plan(&record), record.resources).await
     }
 }
 
@@ -170,6 +170,7 @@ impl Turn {
     async fn admit_wake(&self) -> Result<()> {
         let (engine, record) = (&self.engine, self.record());
         engine.require_ready()?;
+        engine.require_isolation(record.isolation).await?;
         let mut more = Usage::of_waking(record.resources);
         if record.state == State::Frozen {
             more.memory = Default::default();
@@ -275,7 +276,7 @@ impl Turn {
         .await;
         if restored.is_err()
             && !image.opened
-            && self.engine.runtime.unrun().iter().any(|name| name == plan.id.as_str())
+            && self.engine.runtimes.unrun().iter().any(|name| name == plan.id.as_str())
         {
             self.close_image().await?;
         }

@@ -118,11 +118,15 @@ impl Engine {
                 let clean_at = own.as_ref().map_or(record.created_at, |base| base.address.save.at);
                 ledger.watch(record.disk, own.map(|base| base.saved.version), clean_at);
             }
-            ledgers.push(ledger);
+            let delay = sandbox.live().map_or(Duration::ZERO, |live| live.instance.write_delay());
+            if record.state == State::Frozen && !delay.is_zero() {
+                ledger.assume_dirty();
+            }
+            ledgers.push((ledger, delay));
         }
         if !ledgers.is_empty() {
             let poll = move |pool: &hibernal_disk::Pool| {
-                ledgers.iter().for_each(|ledger| ledger.poll(pool));
+                ledgers.iter().for_each(|(ledger, delay)| ledger.poll(pool, *delay));
                 Ok(())
             };
             drop(self.with_pool(poll).await);

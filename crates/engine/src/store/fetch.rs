@@ -126,7 +126,7 @@ impl Fetch<'_> {
         let reader = engine.saver.store()?.reader(&stored.address.subject.team);
         if let Some(guest) = stored.guest {
             let program = unless(self.cancelled, reader.blob(guest)).await?;
-            block_in_place(|| engine.runtime.add_guest(&program))?;
+            block_in_place(|| engine.runtimes.add_guest(&program))?;
         }
         let files = engine.with_pool(move |pool| {
             pool.delete(id.0)?;

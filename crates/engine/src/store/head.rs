@@ -123,7 +123,12 @@ impl Engine {
         if saves.is_empty() { Ok(None) } else { self.head_among(store, subject, saves).await.map(Some) }
     }
 
-    pub(super) async fn head_among(&self, store: &Store, subject: &Subject, saves: Vec<SaveId>) -> Result<Head> {
+    pub(super) async fn head_among(
+        &self,
+        store: &Store,
+        subject: &Subject,
+        saves: Vec<SaveId>,
+    ) -> Result<Head> {
         let mut first_error = None::<Error>;
         for save in saves.into_iter().rev() {
             let address = Address { subject: subject.clone(), save };

@@ -99,13 +99,18 @@ impl Ledger {
         state.clean_at.get_or_insert(at_least);
     }
 
-    /// Asks the pool whether anything has been written. Blocks.
-    pub(super) fn poll(&self, pool: &Pool) {
+    /// For writes that only a pass will bring into the pool.
+    pub(super) fn assume_dirty(&self) {
+        self.state.lock().is_dirty = true;
+    }
+
+    /// Asks the pool whether anything has been written, which may take `delay` to get there. Blocks.
+    pub(super) fn poll(&self, pool: &Pool, delay: Duration) {
         let (mut state, now) = (self.state.lock(), Timestamp::now());
         let Some((disk, version)) = state.saved.filter(|_| !state.is_dirty) else { return };
         // A disk that is archived, or has just been replaced, is not in the pool. Any other failure is a pass's to report.
         match version.map(|version| pool.has_changed(disk.0, version).or_else(|_| pool.holds(disk.0))) {
-            Some(Ok(false)) => state.clean_at = Some(now),
+            Some(Ok(false)) => state.clean_at = state.clean_at.max(Some(now - delay)),
             _ => state.is_dirty = true,
         }
     }

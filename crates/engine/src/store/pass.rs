@@ -254,10 +254,24 @@ impl Pass<'_> {
                 }
             };
             self.show(&template.id.to_string(), template.id, saved);
+            self.add_disk_image(&template).await?;
             definition.templates.push(template);
         }
         definition.tags.retain(|tag| definition.templates.iter().any(|template| template.id == tag.template));
         self.commit(self.engine.saver.tick(), &definition).await
+    }
+
+    /// Nothing is recovered from it. It is what the first save of each VM builds on.
+    async fn add_disk_image(&mut self, template: &Template) -> Result<()> {
+        let Some((id, _)) = self.engine.cached(&crate::disk_image::key(template)).await? else {
+            return Ok(());
+        };
+        let saved = match self.base(id).await? {
+            Some(base) => base.saved,
+            None => self.read_whole(id).await?,
+        };
+        self.show(&format!("{}.disk", template.id), id, saved);
+        Ok(())
     }
 
     /// For a template of a team whose last save has reached the store, and not the catalog.
@@ -459,7 +473,7 @@ impl Pass<'_> {
             None => {
                 // One that is damaged would fail every pass, and cannot be restored here either.
                 let Ok(opened) = self.engine.open_image(image).await else { return Ok(()) };
-                let Ok(program) = block_in_place(|| self.engine.runtime.guest_of(&opened.directory)) else {
+                let Ok(program) = block_in_place(|| self.engine.runtimes.guest_of(&opened.directory)) else {
                     return Ok(());
                 };
                 (self.read_whole(image.id).await?, self.writer.add_blob(&program)?)

@@ -53,7 +53,7 @@ impl Engine {
                 ledger.watch(volume.disk, own.map(|base| base.saved.version), clean_at);
             }
             let poll = move |pool: &hibernal_disk::Pool| {
-                ledger.poll(pool);
+                ledger.poll(pool, std::time::Duration::ZERO);
                 Ok(())
             };
             drop(self.with_pool(poll).await);

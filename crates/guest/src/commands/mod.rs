@@ -6,7 +6,7 @@ mod output;
 mod shepherd;
 mod stdio;
 mod supervisor;
-mod tree;
+pub(crate) mod tree;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use hibernal_protocol::frame::Stream;
 use hibernal_protocol::{Input, TerminalSize};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::OpenptFlags;
@@ -28,7 +28,13 @@ pub(super) fn open(input: Input) -> io::Result<(Stdio, ChildEnds)> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = rustix::pty::openpt(flags)?;
         rustix::pty::unlockpt(&master)?;
-        let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+        let slave = match rustix::pty::ioctl_tiocgptpeer(&master, flags) {
+            // gVisor opens it only by name.
+            Err(Errno::NOTTY) => {
+                rustix::fs::open(rustix::pty::ptsname(&master, [])?, flags.into(), Mode::empty())?
+            }
+            opened => opened?,
+        };
         let master = Endpoint::new(master)?;
         master.resize(size)?;
         let stdio = Stdio { input: Some(master.clone()), outputs: vec![(Stream::Terminal, master)] };

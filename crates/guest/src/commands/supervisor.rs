@@ -149,9 +149,9 @@ impl<'a> Supervisor<'a> {
         if let Some(Timeout { millis, scope }) = self.timeout {
             let mut left = Duration::from_millis(millis);
             while !left.is_zero() {
-                self.guest.workers.until_connected(true).await;
+                self.guest.workers.until_attended(true).await;
                 let began = Instant::now();
-                drop(timeout(left, self.guest.workers.until_connected(false)).await);
+                drop(timeout(left, self.guest.workers.until_attended(false)).await);
                 left = left.saturating_sub(began.elapsed());
             }
             self.timed_out.set(true);

@@ -10,7 +10,7 @@ const ROUNDS: usize = 64;
 
 /// How to tell what a command has started.
 #[derive(Clone, Copy)]
-pub(super) enum Root {
+pub(crate) enum Root {
     Shepherd(Pid),
     /// For a command that has lost its shepherd. It misses daemons that have left both session and parent.
     Session(Pid),
@@ -31,7 +31,7 @@ pub(super) fn signal_descendants(root: Root, signal: Signal) {
     send(descendants(root), signal);
 }
 
-fn send(pids: impl IntoIterator<Item = Pid>, signal: Signal) {
+pub(crate) fn send(pids: impl IntoIterator<Item = Pid>, signal: Signal) {
     for pid in pids {
         // It fails only for a process that has ended.
         let _ = kill_process(pid, signal);
@@ -39,7 +39,7 @@ fn send(pids: impl IntoIterator<Item = Pid>, signal: Signal) {
 }
 
 /// Parents come first. A shell that saw its child die before its own signal came would go on to its next command.
-fn descendants(root: Root) -> Vec<Pid> {
+pub(crate) fn descendants(root: Root) -> Vec<Pid> {
     let (mut children, mut found) = (HashMap::<Pid, Vec<Pid>>::new(), HashSet::new());
     let mut parents = HashMap::new();
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {

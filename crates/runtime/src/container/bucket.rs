@@ -71,7 +71,7 @@ pub(super) struct Job {
 }
 
 impl Buckets {
-    pub(super) fn new(hierarchies: &Arc<Hierarchies>, program: &Path) -> Self {
+    pub(crate) fn new(hierarchies: &Arc<Hierarchies>, program: &Path) -> Self {
         Self { hierarchies: hierarchies.clone(), program: program.into() }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 #[derive(Debug)]
-pub(super) struct CpuPool {
+pub(crate) struct CpuPool {
     cpus: Vec<u32>,
     assigned: Mutex<Assigned>,
 }
@@ -25,16 +25,16 @@ impl Assigned {
 }
 
 impl CpuPool {
-    pub(super) fn new(cpus: Vec<u32>) -> Self {
+    pub(crate) fn new(cpus: Vec<u32>) -> Self {
         Self { cpus, assigned: Mutex::default() }
     }
 
-    pub(super) fn count(&self) -> u32 {
+    pub(crate) fn count(&self) -> u32 {
         self.cpus.len() as u32
     }
 
     /// Keeps the CPUs that the sandbox has, and adds those with the fewest sandboxes.
-    pub(super) fn assign(&self, name: &str, count: u32) -> Vec<u32> {
+    pub(crate) fn assign(&self, name: &str, count: u32) -> Vec<u32> {
         let mut assigned = self.assigned.lock().unwrap_or_else(PoisonError::into_inner);
         let before = assigned.release(name);
         let mut cpus = self.cpus.clone();
@@ -45,13 +45,13 @@ impl CpuPool {
         cpus
     }
 
-    pub(super) fn release(&self, name: &str) {
+    pub(crate) fn release(&self, name: &str) {
         self.assigned.lock().unwrap_or_else(PoisonError::into_inner).release(name);
     }
 }
 
 /// Parses the kernel's `0-3,8` form.
-pub(super) fn parse_list(list: &str) -> anyhow::Result<Vec<u32>> {
+pub(crate) fn parse_list(list: &str) -> anyhow::Result<Vec<u32>> {
     let mut cpus = Vec::new();
     for range in list.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

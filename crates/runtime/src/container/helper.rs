@@ -6,14 +6,17 @@ use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::{attach, bucket, criu, launch, tree};
+use crate::walled::jail;
 
-pub(super) const LAUNCH: &str = "--internal-launch";
-pub(super) const CRIU: &str = "--internal-criu";
-pub(super) const SYSCTLS: &str = "--internal-sysctls";
-pub(super) const UNPACK: &str = "--internal-unpack";
-pub(super) const EDIT: &str = "--internal-edit";
-pub(super) const ATTACH: &str = "--internal-attach";
-pub(super) const BUCKET: &str = "--internal-bucket";
+pub(crate) const LAUNCH: &str = "--internal-launch";
+pub(crate) const CRIU: &str = "--internal-criu";
+pub(crate) const SYSCTLS: &str = "--internal-sysctls";
+pub(crate) const UNPACK: &str = "--internal-unpack";
+pub(crate) const EDIT: &str = "--internal-edit";
+pub(crate) const ATTACH: &str = "--internal-attach";
+pub(crate) const JAIL: &str = "--internal-jail";
+pub(crate) const VISIT: &str = "--internal-visit";
+pub(crate) const BUCKET: &str = "--internal-bucket";
 
 /// Call this first in `main`, before any thread exists. `None` means that this process is no helper.
 pub fn run_if_helper() -> Option<ExitCode> {
@@ -26,6 +29,8 @@ pub fn run_if_helper() -> Option<ExitCode> {
         ATTACH => serde_json::from_str(&job).map_err(Into::into).and_then(attach::run),
         BUCKET => serde_json::from_str(&job).map_err(Into::into).and_then(bucket::run).map(drop),
         CRIU => serde_json::from_str(&job).map_err(Into::into).and_then(criu::stage::run).map(drop),
+        JAIL => serde_json::from_str(&job).map_err(Into::into).and_then(jail::run),
+        VISIT => serde_json::from_str(&job).map_err(Into::into).and_then(jail::run_inside),
         SYSCTLS => serde_json::from_str(&job).map_err(Into::into).and_then(launch::set_sysctls_of),
         _ => return None,
     };
@@ -38,7 +43,7 @@ pub fn run_if_helper() -> Option<ExitCode> {
     ))
 }
 
-pub(super) fn command(role: &str, job: &impl Serialize) -> Result<Command> {
+pub(crate) fn command(role: &str, job: &impl Serialize) -> Result<Command> {
     // This path still works after an upgrade has replaced the file.
     let mut command = Command::new("/proc/self/exe");
     command.arg(role).arg(serde_json::to_string(job)?).env_clear();
@@ -47,7 +52,7 @@ pub(super) fn command(role: &str, job: &impl Serialize) -> Result<Command> {
 }
 
 /// A helper that has something to say on stderr has failed.
-pub(super) fn answer(output: Output) -> Result<String> {
+pub(crate) fn answer(output: Output) -> Result<String> {
     match String::from_utf8_lossy(&output.stderr).trim() {
         "" if output.status.success() => Ok(String::from_utf8(output.stdout)?),
         "" => bail!("a helper process failed ({})", output.status),

@@ -10,19 +10,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
-use super::{Shared, attach, launch, mount_table, mounts, processes};
+use super::init::Init;
+use super::{Containers, attach, launch, mount_table, mounts, processes};
 use crate::{Instance, Limits, Mount, Usage};
 
 const CRIU_MEMORY: u64 = 256 << 20;
@@ -33,26 +32,21 @@ const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct Container {
-    pid: Pid,
-    pidfd: AsyncFd<OwnedFd>,
+    pub(super) init: Init,
     cgroup: Cgroup,
-    shared: Arc<Shared>,
+    runtime: Containers,
     /// Whether the guest of a restored container is still among the workload.
     unsettled: Mutex<bool>,
 }
 
 impl Container {
-    pub(super) fn new(pid: Pid, cgroup: Cgroup, shared: Arc<Shared>) -> Result<Arc<Self>> {
-        let pidfd = rustix::process::pidfd_open(pid, PidfdFlags::empty()).context("the guest has ended")?;
-        // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
-        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) };
-        let pidfd = pidfd.map_err(std::io::Error::from)?;
-        Ok(Arc::new(Self { pid, pidfd, cgroup, shared, unsettled: Mutex::default() }))
+    pub(super) fn new(pid: Pid, cgroup: Cgroup, runtime: Containers) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { init: Init::new(pid)?, cgroup, runtime, unsettled: Mutex::default() }))
     }
 
     /// During a restore the cgroup also holds CRIU, and the image in the page cache.
     pub(super) async fn begin_limits(&self, limits: Limits) -> Result<()> {
-        let cpus = self.shared.cpus.assign(self.cgroup.name(), limits.cpus);
+        let cpus = self.runtime.host.cpus.assign(self.cgroup.name(), limits.cpus);
         let roomy = Limits {
             memory_bytes: 2 * limits.memory_bytes + CRIU_MEMORY,
             pids: (2 * limits.pids).min(1 << 22),
@@ -84,7 +78,7 @@ impl Container {
 
     /// For one that CRIU has left stopped.
     pub(super) async fn settle_frozen(&self) -> Result<()> {
-        let pid = self.pid;
+        let pid = self.init.pid;
         self.with_cgroup(move |cgroup| cgroup.house_guest(pid).and_then(|()| cgroup.freeze_and_continue(pid)))
             .await
     }
@@ -92,21 +86,11 @@ impl Container {
     async fn settle(&self) -> Result<()> {
         let mut unsettled = self.unsettled.lock().await;
         if *unsettled {
-            let pid = self.pid;
+            let pid = self.init.pid;
             self.with_cgroup(move |cgroup| cgroup.house_guest(pid)).await?;
             *unsettled = false;
         }
         Ok(())
-    }
-
-    /// Opens something of the guest's in `/proc`.
-    fn open(&self, name: &str) -> Result<OwnedFd> {
-        let file = std::fs::File::open(format!("/proc/{}/{name}", self.pid.as_raw_pid()));
-        // The pid named the guest when the file was opened only if the guest is still there afterwards.
-        // No signal may be used to find out, since any would derail a dump that is under way.
-        let ended = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default()))? > 0;
-        ensure!(!ended, "the guest has ended");
-        Ok(file.context("the guest has ended")?.into())
     }
 
     /// The work, which blocks, of applying `limits`.
@@ -114,7 +98,8 @@ impl Container {
         &self,
         limits: Limits,
     ) -> Result<impl FnOnce(Cgroup) -> Result<()> + Send + 'static> {
-        let (root, cpus) = (self.open("root")?, self.shared.cpus.assign(self.cgroup.name(), limits.cpus));
+        let (root, cpus) =
+            (self.init.open("root")?, self.runtime.host.cpus.assign(self.cgroup.name(), limits.cpus));
         Ok(move |cgroup: Cgroup| {
             cgroup.set_limits(limits, &cpus)?;
             mounts::limit_shared_memory(&root, limits.memory_bytes / 2).context("cannot size /dev/shm")
@@ -126,13 +111,24 @@ impl Container {
         spawn_blocking(|| action(cgroup)).await?
     }
 
+    /// Returns once the guest has let go of every connection.
+    pub(super) async fn hang_up(&self) -> Result<()> {
+        // The guest drops its last connection for this one, and this one when it brings nothing.
+        let mut socket = tokio::net::UnixStream::from_std(self.dial().context("cannot reach the guest")?)?;
+        socket.shutdown().await?;
+        tokio::time::timeout(PATIENCE, socket.read(&mut [0]))
+            .await
+            .context("the guest does not answer")??;
+        Ok(())
+    }
+
     /// The guest listens on an abstract name in its own network namespace, so there is no path to resolve.
     fn dial(&self) -> Result<UnixStream> {
         let enter = |namespace: OwnedFd| {
             move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
         };
         let home = std::fs::File::open("/proc/thread-self/ns/net")?;
-        enter(self.network_namespace()?)?;
+        enter(self.init.network_namespace()?)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
         if enter(home.into()).is_err() {
@@ -141,30 +137,29 @@ impl Container {
         }
         let socket = socket?;
         rustix::net::connect(&socket, &launch::guest_address()?)?;
-        ensure!(rustix::net::sockopt::socket_peercred(&socket)?.pid == self.pid, "something else answered");
+        ensure!(
+            rustix::net::sockopt::socket_peercred(&socket)?.pid == self.init.pid,
+            "something else answered"
+        );
         Ok(socket.into())
     }
 }
 
 #[async_trait]
 impl Instance for Container {
-    fn network_namespace(&self) -> Result<OwnedFd> {
-        self.open("ns/net")
-    }
-
     async fn attach(&self, mount: &Mount) -> Result<()> {
-        match mount_table::of(self.pid).iter().any(|mounted| mounted.at == mount.target) {
+        match mount_table::of(self.init.pid).iter().any(|mounted| mounted.at == mount.target) {
             true => Ok(()),
-            false => attach::attach(self.pidfd.get_ref().try_clone()?, mount, false).await,
+            false => attach::attach(self.init.handle()?, mount, false).await,
         }
     }
 
     async fn replace(&self, mount: &Mount) -> Result<()> {
-        attach::attach(self.pidfd.get_ref().try_clone()?, mount, true).await
+        attach::attach(self.init.handle()?, mount, true).await
     }
 
     fn open_files(&self) -> Vec<PathBuf> {
-        let mut buckets = mount_table::of(self.pid);
+        let mut buckets = mount_table::of(self.init.pid);
         buckets.retain(|mounted| mounted.is_fuse);
         self.cgroup.workload().into_iter().flat_map(|pid| mount_table::open_files(pid, &buckets)).collect()
     }
@@ -189,23 +184,13 @@ impl Instance for Container {
         self.with_cgroup(|cgroup| cgroup.thaw()).await
     }
 
-    async fn hang_up(&self) -> Result<()> {
-        // The guest drops its last connection for this one, and this one when it brings nothing.
-        let mut socket = tokio::net::UnixStream::from_std(self.dial().context("cannot reach the guest")?)?;
-        socket.shutdown().await?;
-        tokio::time::timeout(PATIENCE, socket.read(&mut [0]))
-            .await
-            .context("the guest does not answer")??;
-        Ok(())
-    }
-
     async fn dump(&self, image: &Path, attached: &[PathBuf]) -> Result<()> {
-        let guest = self.pid;
+        let guest = self.init.pid;
         self.with_cgroup(move |cgroup| processes::prepare_for_dump(&cgroup, guest)).await?;
         self.hang_up().await?;
         let dumped = async {
             self.with_cgroup(|cgroup| cgroup.freeze_guest()).await?;
-            self.shared.criu.dump(self.pid, &self.cgroup, image, attached).await
+            self.runtime.criu.dump(self.init.pid, &self.cgroup, image, attached).await
         };
         let dumped = dumped.await;
         self.with_cgroup(|cgroup| {
@@ -218,20 +203,14 @@ impl Instance for Container {
     async fn set_limits(&self, limits: Limits) -> Result<()> {
         // One that may mount could have put a folder of the host's in the place of /dev/shm.
         if self.cgroup.is_delegated() {
-            let cpus = self.shared.cpus.assign(self.cgroup.name(), limits.cpus);
+            let cpus = self.runtime.host.cpus.assign(self.cgroup.name(), limits.cpus);
             return self.with_cgroup(move |cgroup| cgroup.set_limits(limits, &cpus)).await;
         }
         self.with_cgroup(self.limiter(limits)?).await
     }
 
     fn usage(&self) -> Result<Usage> {
-        let links = std::io::read_to_string(std::fs::File::from(self.open("net/dev")?))?;
-        let counters =
-            links.lines().find_map(|line| line.trim_start().strip_prefix("eth0:")).unwrap_or_default();
-        // Eight columns for what was received, then eight for what was sent; the first of each is bytes.
-        let network_bytes =
-            counters.split_whitespace().step_by(8).filter_map(|count| count.parse::<u64>().ok()).sum();
-        Ok(Usage { network_bytes, ..self.cgroup.usage()? })
+        Ok(Usage { network_bytes: self.init.network_bytes()?, ..self.cgroup.usage()? })
     }
 
     fn oom_kills(&self) -> Result<u64> {
@@ -239,21 +218,20 @@ impl Instance for Container {
     }
 
     fn is_alive(&self) -> bool {
-        self.network_namespace().is_ok()
+        self.init.is_alive()
     }
 
     async fn ended(&self) {
-        drop(self.pidfd.readable().await);
+        self.init.ended().await;
     }
 
     async fn stop(&self) -> Result<()> {
         *self.unsettled.lock().await = false;
-        // It fails only if the guest has ended already.
-        let _ = rustix::process::pidfd_send_signal(&self.pidfd, Signal::KILL);
+        self.init.kill();
         self.with_cgroup(|cgroup| cgroup.kill()).await?;
         // PID 1 ends last, and the root is unmounted as the last process leaves its namespace.
         self.ended().await;
-        self.shared.cpus.release(self.cgroup.name());
+        self.runtime.host.cpus.release(self.cgroup.name());
         self.with_cgroup(|cgroup| cgroup.destroy()).await
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_protocol::LISTENER_FD;
+use hibernal_protocol::{HOSTNAME, LISTENER_FD};
 use rustix::fs::Mode;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags};
@@ -21,11 +21,8 @@ use super::mounts::{self, Mounts};
 use super::{helper, seccomp, user_namespace};
 use crate::Layers;
 
-/// The same in every sandbox, so that one can be booted before anybody has asked for it.
-pub const HOSTNAME: &str = "sandbox";
-
 /// Docker's default set, and BLOCK_SUSPEND, which does nothing here and which the guest keeps to itself.
-const CAPABILITIES: [CapabilitySet; 15] = [
+pub(crate) const CAPABILITIES: [CapabilitySet; 15] = [
     CapabilitySet::AUDIT_WRITE,
     CapabilitySet::BLOCK_SUSPEND,
     CapabilitySet::CHOWN,
@@ -94,14 +91,7 @@ fn become_guest(
     listener_slot: OwnedFd,
     is_docker: bool,
 ) -> Result<Infallible> {
-    rustix::process::setsid()?;
-    // A signal that the server ignores, as under nohup, would stay ignored in every command.
-    // glibc's wrappers would refuse the two that its own posix_spawn leaves ignored.
-    for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the kernel's `struct sigaction` fits in these zeros, which mean the default action.
-        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>()) };
-    }
-    rustix::process::umask(Mode::from_raw_mode(0o022));
+    leave_server()?;
     join_cgroups(doors).context("cannot join the cgroups")?;
     mounts.enter().context("cannot set up the root filesystem")?;
     set_sysctls()?;
@@ -109,7 +99,7 @@ fn become_guest(
     rustix::system::sethostname(HOSTNAME.as_bytes())?;
     let _listener = listen(listener_slot).context("cannot make the guest's socket")?;
     if !is_docker {
-        drop_capabilities().context("cannot drop capabilities")?;
+        keep_capabilities(&CAPABILITIES).context("cannot drop capabilities")?;
     }
     seccomp::install(is_docker).context("cannot install the seccomp filter")?;
 
@@ -118,6 +108,19 @@ fn become_guest(
     let error = Command::new(mounts::GUEST).stdin(null()?).stdout(null()?).stderr(null()?).exec();
     writeln!(stderr, "cannot run the guest: {error}")?;
     Err(error.into())
+}
+
+/// Drops what a process has inherited from the server, other than descriptors.
+pub(crate) fn leave_server() -> io::Result<()> {
+    rustix::process::setsid()?;
+    // A signal that the server ignores, as under nohup, would stay ignored in every command.
+    // glibc's wrappers would refuse the two that its own posix_spawn leaves ignored.
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the kernel's `struct sigaction` fits in these zeros, which mean the default action.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &[0u64; 4], 0usize, size_of::<u64>()) };
+    }
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    Ok(())
 }
 
 fn set_sysctls() -> Result<()> {
@@ -172,9 +175,9 @@ fn listen(mut slot: OwnedFd) -> io::Result<OwnedFd> {
 }
 
 /// Root gets exactly the bounding set at `exec`.
-fn drop_capabilities() -> io::Result<()> {
+pub(crate) fn keep_capabilities(kept: &[CapabilitySet]) -> io::Result<()> {
     let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    for capability in all.filter(|capability| !CAPABILITIES.contains(capability)) {
+    for capability in all.filter(|capability| !kept.contains(capability)) {
         match rustix::thread::remove_capability_from_bounding_set(capability) {
             // Past the last capability that this kernel has.
             Err(rustix::io::Errno::INVAL) => break,

@@ -10,6 +10,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use hibernal_protocol::DEVICE_LINKS;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
@@ -19,25 +20,18 @@ use rustix::mount::{
 use super::launch::Spec;
 use crate::Layers;
 
-pub(super) const GUEST: &str = "/dev/.hibernal/guest";
+pub(crate) const GUEST: &str = hibernal_protocol::PROGRAM;
 const BOOT_ID: &str = "/dev/.hibernal/boot_id";
 const SHM: &str = "/dev/shm";
 const CGROUPS: &str = "/sys/fs/cgroup";
-pub(super) const DEVICES: [&str; 6] =
+pub(crate) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
-const LINKS: [(&str, &str); 5] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/ptmx", "pts/ptmx"),
-];
 
-const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
+pub(crate) const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
     .union(MountAttrFlags::MOUNT_ATTR_NODEV)
     .union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
 
-pub(super) struct Mounts {
+pub(crate) struct Mounts {
     is_docker: bool,
     root: OwnedFd,
     devices: Vec<OwnedFd>,
@@ -60,7 +54,7 @@ impl Mounts {
     }
 
     /// Runs in the new namespaces.
-    pub(super) fn enter(self) -> Result<()> {
+    pub(crate) fn enter(self) -> Result<()> {
         // The kernel grants these two only while the host's own are in view.
         let proc = filesystem("proc", &[], INERT)?;
         let sys = filesystem(
@@ -69,13 +63,7 @@ impl Mounts {
             if self.is_docker { INERT } else { INERT | MountAttrFlags::MOUNT_ATTR_RDONLY },
         )?;
 
-        make_private()?;
-        attach(&self.root, "/")?;
-        rustix::process::fchdir(&self.root)?;
-        rustix::process::pivot_root(".", ".")?;
-        mount::unmount(".", UnmountFlags::DETACH)?;
-        rustix::process::chdir("/")?;
-
+        pivot_into(&self.root)?;
         attach(&proc, "/proc")?;
         attach(&sys, "/sys")?;
         self.populate_dev()?;
@@ -101,7 +89,7 @@ impl Mounts {
             attach(source, path)?;
         }
         make_read_only(GUEST)?;
-        Ok(LINKS.into_iter().try_for_each(|(path, target)| symlink(target, path))?)
+        Ok(DEVICE_LINKS.into_iter().try_for_each(|(path, target)| symlink(target, path))?)
     }
 
     /// Runtimes such as the JVM and Node size their heaps from these files.
@@ -117,9 +105,19 @@ impl Mounts {
     }
 }
 
+/// Puts the host's root out of reach.
+pub(crate) fn pivot_into(root: &OwnedFd) -> Result<()> {
+    make_private()?;
+    attach(root, "/")?;
+    rustix::process::fchdir(root)?;
+    rustix::process::pivot_root(".", ".")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    Ok(rustix::process::chdir("/")?)
+}
+
 /// Makes the kernel's settings read-only, except for Docker, and gives the sandbox a boot id of its own, by which programs tell
 /// a resume from a reboot.
-pub(super) fn seal_proc(is_docker: bool) -> Result<()> {
+pub(crate) fn seal_proc(is_docker: bool) -> Result<()> {
     fs::write(BOOT_ID, fs::read("/proc/sys/kernel/random/uuid")?)?;
     let settings = (!is_docker).then_some(("/proc/sys", "/proc/sys"));
     for (source, target) in settings.into_iter().chain([(BOOT_ID, "/proc/sys/kernel/random/boot_id")]) {
@@ -131,7 +129,7 @@ pub(super) fn seal_proc(is_docker: bool) -> Result<()> {
 
 /// Shared memory belongs to no process, so if it could fill the limit, nothing could run to free it.
 /// The sandbox can replace neither part of this path, as both are mount points.
-pub(super) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
+pub(crate) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
     let shm = rustix::fs::openat2(root, SHM, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined)?;
     let space = rustix::fs::fstatvfs(&shm)?;
@@ -144,7 +142,7 @@ pub(super) fn limit_shared_memory(root: &OwnedFd, bytes: u64) -> Result<()> {
     Ok(mount::fsconfig_reconfigure(&context)?)
 }
 
-pub(super) fn overlay(layers: &Layers, mode: crate::Mode) -> Result<OwnedFd> {
+pub(crate) fn overlay(layers: &Layers, mode: crate::Mode) -> Result<OwnedFd> {
     let escape = |path: &Path| path.to_string_lossy().replace('\\', "\\\\");
     let options = [
         ("lowerdir+", &*layers.lower.to_string_lossy()),
@@ -162,11 +160,11 @@ pub(super) fn overlay(layers: &Layers, mode: crate::Mode) -> Result<OwnedFd> {
     filesystem("overlay", &options, attributes)
 }
 
-pub(super) fn is_mount_point(path: &Path) -> Result<bool> {
+pub(crate) fn is_mount_point(path: &Path) -> Result<bool> {
     Ok(path.metadata()?.dev() != path.join("..").metadata()?.dev())
 }
 
-pub(super) fn filesystem(
+pub(crate) fn filesystem(
     kind: &str,
     options: &[(&str, &str)],
     attributes: MountAttrFlags,
@@ -182,14 +180,14 @@ pub(super) fn filesystem(
     create().with_context(|| format!("cannot mount {kind}"))
 }
 
-pub(super) fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
+pub(crate) fn bind(source: impl AsRef<Path>) -> Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     mount::open_tree(CWD, source.as_ref(), flags)
         .with_context(|| format!("cannot bind {}", source.as_ref().display()))
 }
 
 /// A part of the host, with the same flags on every host. A restore cannot drop one that its source has.
-pub(super) fn borrow(source: impl AsRef<Path>) -> Result<OwnedFd> {
+pub(crate) fn borrow(source: impl AsRef<Path>) -> Result<OwnedFd> {
     let tree = bind(&source)?;
     let flags = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_NOSUID,
@@ -214,17 +212,17 @@ pub(super) fn borrow(source: impl AsRef<Path>) -> Result<OwnedFd> {
     Ok(tree)
 }
 
-pub(super) fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
+pub(crate) fn attach(source: &OwnedFd, target: impl AsRef<Path>) -> Result<()> {
     mount::move_mount(source, "", CWD, target.as_ref(), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
         .with_context(|| format!("cannot mount on {}", target.as_ref().display()))
 }
 
-pub(super) fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
+pub(crate) fn make_read_only(target: impl AsRef<Path>) -> Result<()> {
     let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
     Ok(mount::mount_remount(target.as_ref(), flags, "")?)
 }
 
-pub(super) fn make_private() -> Result<()> {
+pub(crate) fn make_private() -> Result<()> {
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 

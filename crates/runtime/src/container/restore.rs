@@ -1,7 +1,6 @@
 //! Bringing a container back from its memory image, and finding out whether that works here.
 
 use std::fs;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -9,9 +8,8 @@ use tokio::task::spawn_blocking;
 
 use super::cgroup::Cgroup;
 use super::instance::Container;
-use super::user_namespace::ROOT_ID;
 use super::{Containers, helper};
-use crate::{Image, Instance, Layers, Limits, Mode, Mount, Runtime, Wiring};
+use crate::{Image, Instance, Layers, Limits, Mode, Mount, Runtime, Wiring, no_network};
 
 const PROBE: &str = "probe";
 
@@ -25,20 +23,19 @@ impl Containers {
         mounts: &[Mount],
         wiring: Wiring<'_>,
     ) -> Result<Arc<Container>> {
-        let (fresh, unrun) = (cgroup.clone(), self.unrun_directory().join(cgroup.name()));
-        fs::create_dir_all(self.unrun_directory()).and_then(|()| fs::write(&unrun, ""))?;
+        let (fresh, unrun) = (cgroup.clone(), self.host.note_unrun(cgroup.name())?);
         spawn_blocking(move || fresh.create()).await?.context("cannot make the sandbox's cgroups")?;
-        let run = self.shared.criu.restore(layers, cgroup, image, mounts).await?;
+        let run = self.criu.restore(layers, cgroup, image, mounts).await?;
         let restored = async {
             let pid = run.reach("setup-namespaces").await?.context("CRIU named no process")?;
-            let container = Container::new(pid, cgroup.clone(), self.shared.clone())?;
+            let container = Container::new(pid, cgroup.clone(), self.clone())?;
             // CRIU restores the mounts meanwhile. It needs the network only for the sockets that follow.
             run.proceed().await?;
             let network = async {
                 let mut sysctls =
                     tokio::process::Command::from(helper::command(helper::SYSCTLS, &pid.as_raw_pid())?);
                 helper::answer(sysctls.output().await?)?;
-                wiring(container.network_namespace()?).await
+                wiring(container.init.network_namespace()?).await
             };
             tokio::try_join!(network, container.begin_limits(limits))?;
             // The last step at which CRIU still gives up if the server is gone.
@@ -57,35 +54,27 @@ impl Containers {
         Ok(container)
     }
 
-    /// Holds a file for each restore that has not yet let a process run. A reboot empties it.
-    pub(super) fn unrun_directory(&self) -> PathBuf {
-        self.shared.criu.home().join("unrun")
-    }
-
     /// CRIU's own check passes on versions that then fail on every container, so this does the real thing.
     pub(super) async fn probe(&self) -> Result<String> {
-        let criu = &self.shared.criu;
+        let criu = &self.criu;
         let version = criu.version().await?;
         // It lasts until the machine reboots.
-        let (proof, subject) = (criu.home().join("proof"), format!("{version} {}", self.guest.display()));
+        let (proof, subject) =
+            (criu.home().join("proof"), format!("{version} {}", self.host.guest.display()));
         if fs::read_to_string(&proof).is_ok_and(|proven| proven == subject) {
             return Ok(version);
         }
-        let scratch = tempfile::tempdir_in(criu.home())?;
-        let path = |name: &str| scratch.path().join(name);
-        for name in ["lower/dev", "lower/proc", "lower/sys", "upper", "work", "image"] {
-            fs::create_dir_all(path(name))?;
-        }
-        std::os::unix::fs::chown(path("upper"), Some(ROOT_ID), Some(ROOT_ID))?;
-        let layers = || Layers { lower: path("lower"), upper: path("upper"), work: path("work") };
-        let limits = Limits { cpus: 1, memory_bytes: 64 << 20, pids: 16 };
+        let (scratch, layers) = self.host.empty_root()?;
+        let image = Image { directory: scratch.path().join("image"), frozen: false };
+        fs::create_dir(&image.directory)?;
+        let limits = Limits { cpus: 1, memory_bytes: 64 << 20, pids: 16, disk_bytes: 0 };
         let round_trip = async {
-            let first = self.boot(PROBE, layers(), limits, Mode::Plain).await?;
-            let dumped = async { first.freeze().await.and(first.dump(&path("image"), &[]).await) }.await;
+            let first = self.boot(PROBE, layers.clone(), limits, Mode::Plain, no_network()).await?;
+            let dumped = async { first.freeze().await.and(first.dump(&image.directory, &[]).await) }.await;
             first.stop().await.and(dumped)?;
-            let no_network = Box::new(|_| Box::pin(async { Ok(()) }) as _);
-            let image = Image { directory: path("image"), frozen: false };
-            let second = self.restore(PROBE, layers(), limits, &image, &[], no_network).await?;
+            let cgroup = Cgroup::new(&self.host.hierarchies, PROBE);
+            let second = self.revive(&cgroup, layers, limits, &image, &[], no_network()).await;
+            let second = self.host.or_clean_up(second, cgroup).await?;
             let answers = second.hang_up().await.is_ok();
             second.stop().await?;
             ensure!(answers, "the restored guest does not answer");

@@ -14,7 +14,7 @@ pub const ID_COUNT: u32 = 1 << 24;
 
 /// The kernel charges inotify instances, pending signals and the like to the user who made a namespace as
 /// well. If that were root, sandboxes would share root's allowance; so each has an owner of its own.
-pub(super) fn owner_for(name: &str) -> u32 {
+pub(crate) fn owner_for(name: &str) -> u32 {
     let [a, b, c, ..] = *blake3::hash(name.as_bytes()).as_bytes();
     ROOT_ID + ID_COUNT + u32::from_be_bytes([0, a, b, c])
 }
@@ -29,7 +29,7 @@ pub fn check_user_namespaces() -> Result<()> {
 
 /// Forks into a new user namespace, and the other new namespaces in `flags`. In the child, which is root
 /// there, it returns `None`. The caller must have a single thread.
-pub(super) fn fork(owner: u32, flags: libc::c_int) -> Result<Option<Pid>> {
+pub(crate) fn fork(owner: u32, flags: libc::c_int) -> Result<Option<Pid>> {
     let (mut mapped, mut tell_mapped) = io::pipe()?;
     thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     thread::set_thread_res_uid(None, Uid::from_raw(owner), None)?;

@@ -18,8 +18,11 @@ use super::{Download, Mount, NetworkChange, NewMount, Quarantine, RecoveredSave,
 pub struct NewSandbox {
     /// A template, a snapshot, or `SANDBOX@POINT` with a save or a time; `base` if absent.
     pub template: Option<String>,
-    /// Runs dockerd in it, and makes the template `docker` in place of `base`. Such a sandbox cannot hibernate.
+    /// Runs dockerd in it, and makes the template `docker` in place of `base`. Only a microvm can then hibernate.
     pub docker: bool,
+    /// `container`, `gvisor` or `microvm`. By default a snapshot's, or else the server's.
+    #[schema(value_type = Option<String>)]
+    pub isolation: Option<model::Isolation>,
     /// Besides those that a snapshot has.
     pub mounts: Vec<NewMount>,
     /// Unique in the team, and usable wherever the id is.
@@ -150,6 +153,10 @@ pub struct Sandbox {
     pub reason: Reason,
     pub template: String,
     pub docker: bool,
+    /// `container`, `gvisor` or `microvm`.
+    #[serde(default)]
+    #[schema(value_type = String)]
+    pub isolation: model::Isolation,
     pub mounts: Vec<Mount>,
     pub team: String,
     /// The name of the key that made it.
@@ -237,6 +244,7 @@ impl Sandbox {
             reason: record.reason,
             template: record.template_name.clone(),
             docker: record.docker,
+            isolation: record.isolation,
             mounts: record.mounts.iter().cloned().map(Into::into).collect(),
             team: record.team.to_string(),
             owner: record.owner.clone(),

@@ -13,7 +13,7 @@ use super::{Problem, Sandbox, Seconds, Worker};
 pub struct NewSnapshot {
     /// Unique in the team, and usable wherever a template's name is.
     pub name: Option<String>,
-    /// Whether to keep the processes too. True by default, except with Docker.
+    /// Whether to keep the processes too. True by default, except with Docker in a container.
     pub memory: Option<bool>,
     pub expires_after_seconds: Option<Seconds>,
 }
@@ -25,6 +25,10 @@ pub struct Snapshot {
     /// The id of its source, which may be gone.
     pub sandbox: String,
     pub template: String,
+    /// What a sandbox that starts from it gets, unless that asks for another.
+    #[serde(default)]
+    #[schema(value_type = String)]
+    pub isolation: model::Isolation,
     /// Null if it holds only files.
     #[schema(value_type = Option<u64>)]
     pub memory_image_bytes: Option<Size>,
@@ -41,6 +45,7 @@ impl From<model::Snapshot> for Snapshot {
             name: snapshot.name,
             sandbox: snapshot.sandbox.to_string(),
             template: snapshot.template_name,
+            isolation: snapshot.isolation,
             memory_image_bytes: snapshot.memory.map(|image| image.size),
             undo: snapshot.is_undo,
             created_at: snapshot.created_at,
@@ -61,7 +66,7 @@ pub struct SnapshotPage {
 pub struct Fork {
     /// From 1, the default, to 100.
     pub count: Option<u32>,
-    /// Whether the processes are copied too. True by default, except with Docker and for a worker that inherits no secrets.
+    /// Whether the processes are copied too. True by default, except with Docker in a container and for a worker that inherits no secrets.
     pub memory: Option<bool>,
     /// By default, what the source was first given.
     pub timeout_seconds: Option<Seconds>,

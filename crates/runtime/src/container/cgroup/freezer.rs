@@ -34,21 +34,25 @@ impl Cgroup {
         frozen.or_else(|error| self.switch(part, false).and(Err(error)))
     }
 
-    pub(in crate::container) fn freeze(&self) -> Result<()> {
+    pub(crate) fn freeze(&self) -> Result<()> {
         self.freeze_part(WORK)
     }
 
-    pub(in crate::container) fn thaw(&self) -> Result<()> {
+    pub(crate) fn thaw(&self) -> Result<()> {
         self.switch(WORK, false)
     }
 
+    pub(crate) fn is_frozen(&self) -> Result<bool> {
+        Ok(read(self.file(WORK, "freezer.self_freezing", "cgroup.freeze"))?.trim() != "0")
+    }
+
     /// Freezes the guest too, and leaves the one switch at the top, which is all that CRIU can work.
-    pub(in crate::container) fn freeze_guest(&self) -> Result<()> {
+    pub(crate) fn freeze_guest(&self) -> Result<()> {
         self.freeze_part("").and_then(|()| self.thaw())
     }
 
     /// Undoes `freeze_guest`, if it is in effect.
-    pub(in crate::container) fn thaw_guest(&self) -> Result<()> {
+    pub(crate) fn thaw_guest(&self) -> Result<()> {
         match read(self.file("", "freezer.self_freezing", "cgroup.freeze"))?.trim() {
             "0" => Ok(()),
             _ => self.switch(WORK, true).and_then(|()| self.switch("", false)),
@@ -57,7 +61,7 @@ impl Cgroup {
 
     /// Turns processes that a restore has left stopped into frozen ones, of which no parent sees the stop. The guest
     /// goes last, so that its being stopped shows that this has yet to be done.
-    pub(in crate::container) fn freeze_and_continue(&self, guest: Pid) -> Result<()> {
+    pub(crate) fn freeze_and_continue(&self, guest: Pid) -> Result<()> {
         self.freeze()?;
         let all = self.workload().into_iter().chain(self.processes(GUEST)).filter(|pid| *pid != guest);
         // It fails only for a process that has ended.
@@ -65,13 +69,13 @@ impl Cgroup {
         Ok(rustix::process::kill_process(guest, Signal::CONT)?)
     }
 
-    pub(in crate::container) fn freeze_if_stopped(&self, guest: Pid) -> Result<()> {
+    pub(crate) fn freeze_if_stopped(&self, guest: Pid) -> Result<()> {
         let status = read(format!("/proc/{}/status", guest.as_raw_pid())).unwrap_or_default();
         if status.contains("\nState:\tT") { self.freeze_and_continue(guest) } else { Ok(()) }
     }
 
     /// Ends one child of the guest while the rest of the workload stays frozen, and waits until it is reaped.
-    pub(in crate::container) fn kill_frozen(&self, pid: Pid) -> Result<()> {
+    pub(crate) fn kill_frozen(&self, pid: Pid) -> Result<()> {
         rustix::process::kill_process(pid, Signal::KILL)?;
         // On v1 it cannot even die where it is. On v2 it may be gone already.
         drop(write(self.freezer().join(GUEST).join("cgroup.procs"), pid.as_raw_pid()));
@@ -79,7 +83,7 @@ impl Cgroup {
     }
 
     /// Kills before it thaws, so that a frozen workload never runs again.
-    pub(in crate::container) fn kill(&self) -> Result<()> {
+    pub(crate) fn kill(&self) -> Result<()> {
         for pid in [self.processes(GUEST), self.workload(), self.processes("")].concat() {
             // It fails only for a process that has ended.
             let _ = rustix::process::kill_process(pid, Signal::KILL);

@@ -16,7 +16,7 @@ const V2_CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuset"];
 
 /// This server's directory in each hierarchy.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::container) struct Hierarchies {
+pub(crate) struct Hierarchies {
     owner: String,
     /// Without repeats, as controllers may be mounted together. The first can freeze.
     pub(super) mounts: Vec<PathBuf>,
@@ -24,7 +24,7 @@ pub(in crate::container) struct Hierarchies {
 }
 
 impl Hierarchies {
-    pub(in crate::container) fn find(owner: &str) -> Result<Self> {
+    pub(crate) fn find(owner: &str) -> Result<Self> {
         let root = Path::new(MOUNTS);
         if let Ok(offered) = fs::read_to_string(root.join("cgroup.controllers")) {
             for controller in V2_CONTROLLERS {
@@ -47,11 +47,11 @@ impl Hierarchies {
         Ok(Self { owner: owner.into(), mounts, v2: false })
     }
 
-    pub(in crate::container) fn of_server(owner: &str) -> Result<Self> {
+    pub(crate) fn of_server(owner: &str) -> Result<Self> {
         Self::find(&format!("hibernal-{owner}"))
     }
 
-    pub(in crate::container) fn is_v2(&self) -> bool {
+    pub(crate) fn is_v2(&self) -> bool {
         self.v2
     }
 
@@ -63,7 +63,7 @@ impl Hierarchies {
         Path::new(MOUNTS).join(if self.v2 { "" } else { controller }).join(&self.owner)
     }
 
-    pub(in crate::container) fn prepare(&self) -> Result<()> {
+    pub(crate) fn prepare(&self) -> Result<()> {
         for directory in self.directories() {
             fs::create_dir_all(&directory).with_context(|| format!("cannot make {}", directory.display()))?;
         }
@@ -78,12 +78,12 @@ impl Hierarchies {
         write(ours.join("cgroup.clone_children"), 1)
     }
 
-    pub(in crate::container) fn cpus(&self) -> Result<Vec<u32>> {
+    pub(crate) fn cpus(&self) -> Result<Vec<u32>> {
         let file = if self.v2 { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" };
         crate::container::cpus::parse_list(&read(self.directory("cpuset").join(file))?)
     }
 
-    pub(in crate::container) fn children(&self) -> Result<BTreeSet<String>> {
+    pub(crate) fn children(&self) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for directory in self.directories() {
             for entry in fs::read_dir(directory)? {
@@ -96,7 +96,7 @@ impl Hierarchies {
         Ok(names)
     }
 
-    pub(in crate::container) fn remove(&self) -> Result<()> {
+    pub(crate) fn remove(&self) -> Result<()> {
         self.directories().try_for_each(|directory| remove(&directory))
     }
 }

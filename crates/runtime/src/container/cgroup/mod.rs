@@ -25,9 +25,9 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use self::control::{field, read, remove_all, walk, write};
-pub(super) use self::hierarchies::Hierarchies;
+pub(crate) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
-pub(super) use self::whole::take_own_as_root;
+pub(crate) use self::whole::take_own_as_root;
 use super::user_namespace::ROOT_ID;
 use crate::{Limits, Usage};
 
@@ -44,36 +44,36 @@ const GUEST_PIDS: u32 = 1024;
 
 /// How the launcher joins a sandbox's cgroup in one hierarchy, and where the sandbox sees it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct View {
-    pub(super) directory: PathBuf,
-    pub(super) mount_point: PathBuf,
-    pub(super) join_root: PathBuf,
-    pub(super) join_guest: PathBuf,
+pub(crate) struct View {
+    pub(crate) directory: PathBuf,
+    pub(crate) mount_point: PathBuf,
+    pub(crate) join_root: PathBuf,
+    pub(crate) join_guest: PathBuf,
 }
 
 /// All methods block.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Cgroup {
+pub(crate) struct Cgroup {
     hierarchies: Arc<Hierarchies>,
     name: String,
 }
 
 impl Cgroup {
-    pub(super) fn new(hierarchies: &Arc<Hierarchies>, name: &str) -> Self {
+    pub(crate) fn new(hierarchies: &Arc<Hierarchies>, name: &str) -> Self {
         Self { hierarchies: hierarchies.clone(), name: name.into() }
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         &self.name
     }
 
     /// The top directory in the hierarchy that can freeze.
-    pub(super) fn freezer(&self) -> PathBuf {
+    pub(crate) fn freezer(&self) -> PathBuf {
         self.hierarchies.directory("freezer").join(&self.name)
     }
 
     /// Waits for whoever holds it.
-    pub(super) fn lock(&self) -> io::Result<File> {
+    pub(crate) fn lock(&self) -> io::Result<File> {
         File::open(self.freezer()).and_then(|directory| directory.lock().map(|()| directory))
     }
 
@@ -91,7 +91,7 @@ impl Cgroup {
         self.hierarchies.directory(controller).join(&self.name).join(part).join(self.pick(v1, v2))
     }
 
-    pub(super) fn views(&self) -> Vec<View> {
+    pub(crate) fn views(&self) -> Vec<View> {
         let join = self.pick("tasks", "cgroup.procs");
         let view = |(directory, mount): (PathBuf, &PathBuf)| View {
             join_root: directory.join(join),
@@ -102,7 +102,7 @@ impl Cgroup {
         self.directories().zip(&self.hierarchies.mounts).map(view).collect()
     }
 
-    pub(super) fn create(&self) -> Result<()> {
+    pub(crate) fn create(&self) -> Result<()> {
         for directory in self.directories() {
             [directory.clone(), directory.join(GUEST), directory.join(WORK)]
                 .iter()
@@ -112,7 +112,7 @@ impl Cgroup {
     }
 
     /// The rest of the set-up. v2 allows it only once the guest has passed through the top directory.
-    pub(super) fn finish(&self) -> Result<()> {
+    pub(crate) fn finish(&self) -> Result<()> {
         if self.hierarchies.v2 {
             let top = self.hierarchies.directory("").join(&self.name);
             enable_controllers(&top)?;
@@ -126,7 +126,7 @@ impl Cgroup {
     }
 
     /// Lets the sandbox's root make cgroups below `work`. The limits stay in files that are the host's.
-    pub(super) fn delegate(&self) -> Result<()> {
+    pub(crate) fn delegate(&self) -> Result<()> {
         for top in self.directories() {
             fs::create_dir(top.join(MAIN))?;
             let own = [top.join(WORK), top.join(MAIN).join("cgroup.procs")];
@@ -139,21 +139,21 @@ impl Cgroup {
         Ok(())
     }
 
-    pub(super) fn is_delegated(&self) -> bool {
+    pub(crate) fn is_delegated(&self) -> bool {
         self.freezer().join(MAIN).exists()
     }
 
     /// Moves this process into `work`, for a program that is no sandbox.
-    pub(super) fn join(&self) -> Result<()> {
+    pub(crate) fn join(&self) -> Result<()> {
         self.directories().try_for_each(|top| write(top.join(WORK).join("cgroup.procs"), 0))
     }
 
-    pub(super) fn limit_memory(&self, bytes: u64) -> Result<()> {
+    pub(crate) fn limit_memory(&self, bytes: u64) -> Result<()> {
         write(self.file(WORK, "memory.limit_in_bytes", "memory.max"), bytes)
     }
 
     /// Moves this process, which has one thread, into `work` and a cgroup namespace like a sandbox's.
-    pub(super) fn enter_for_restore(&self) -> Result<()> {
+    pub(crate) fn enter_for_restore(&self) -> Result<()> {
         let door = self.pick("tasks", "cgroup.procs");
         let join =
             |part| self.directories().try_for_each(|directory| write(directory.join(part).join(door), 0));
@@ -169,7 +169,7 @@ impl Cgroup {
     }
 
     /// Moves a restored guest out of `work`, if it is still there.
-    pub(super) fn house_guest(&self, pid: Pid) -> Result<()> {
+    pub(crate) fn house_guest(&self, pid: Pid) -> Result<()> {
         if self.processes(GUEST).contains(&pid) {
             return Ok(());
         }
@@ -181,7 +181,7 @@ impl Cgroup {
             .try_for_each(|top| write(top.join(GUEST).join("cgroup.procs"), pid.as_raw_pid()))
     }
 
-    pub(super) fn set_limits(&self, limits: Limits, cpus: &[u32]) -> Result<()> {
+    pub(crate) fn set_limits(&self, limits: Limits, cpus: &[u32]) -> Result<()> {
         let swap = self.file(WORK, "memory.memsw.limit_in_bytes", "memory.swap.max");
         let swap = swap.exists().then_some(swap);
         // v1 limits memory and swap together, and refuses any order of writes that puts that below memory.
@@ -210,7 +210,7 @@ impl Cgroup {
     }
 
     /// The file that counts out-of-memory kills, and then the way into `work`.
-    pub(super) fn descriptors_for_guest(&self) -> io::Result<Vec<File>> {
+    pub(crate) fn descriptors_for_guest(&self) -> io::Result<Vec<File>> {
         let part = if self.is_delegated() { MAIN } else { WORK };
         let doors = self.directories().map(|directory| match self.hierarchies.v2 {
             true => File::open(directory.join(part)),
@@ -222,7 +222,7 @@ impl Cgroup {
             .collect()
     }
 
-    pub(super) fn usage(&self) -> Result<Usage> {
+    pub(crate) fn usage(&self) -> Result<Usage> {
         let cpu = read(self.file(WORK, "cpuacct.usage", "cpu.stat"))?;
         let memory = read(self.file(WORK, "memory.stat", "memory.stat"))?;
         let cpu_time = match self.hierarchies.v2 {
@@ -239,7 +239,7 @@ impl Cgroup {
         })
     }
 
-    pub(super) fn oom_kills(&self) -> Result<u64> {
+    pub(crate) fn oom_kills(&self) -> Result<u64> {
         field(&read(self.file(self.counting_part(), "memory.oom_control", "memory.events"))?, "oom_kill")
     }
 
@@ -252,7 +252,7 @@ impl Cgroup {
         control::processes(&self.freezer().join(part))
     }
 
-    pub(super) fn workload(&self) -> Vec<Pid> {
+    pub(crate) fn workload(&self) -> Vec<Pid> {
         let mut all = self.processes(WORK);
         let add = |below: &Path| {
             all.extend(control::processes(below));
@@ -264,7 +264,7 @@ impl Cgroup {
     }
 
     /// The guest's pid on the host, if it is alive. Its workers pass through the same cgroup.
-    pub(super) fn guest(&self) -> Option<Pid> {
+    pub(crate) fn guest(&self) -> Option<Pid> {
         [GUEST, WORK].into_iter().flat_map(|part| self.processes(part)).find(|pid| {
             let status = read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
             // One that is ending has given up its memory, but waits for a workload that may be frozen.
@@ -273,7 +273,7 @@ impl Cgroup {
         })
     }
 
-    pub(super) fn destroy(&self) -> Result<()> {
+    pub(crate) fn destroy(&self) -> Result<()> {
         self.kill()?;
         for directory in self.directories() {
             remove_all(&directory)?;

@@ -14,7 +14,7 @@ use super::hierarchies::MOUNTS;
 
 impl Hierarchies {
     /// It does not wait, and on v1 can miss a process unless it is called again.
-    pub(in crate::container) fn switch_all(&self, frozen: bool) -> Result<()> {
+    pub(crate) fn switch_all(&self, frozen: bool) -> Result<()> {
         let (file, state) = match (self.v2, frozen) {
             (true, _) => ("cgroup.freeze", if frozen { "1" } else { "0" }),
             (false, _) => ("freezer.state", if frozen { "FROZEN" } else { "THAWED" }),
@@ -24,7 +24,7 @@ impl Hierarchies {
     }
 
     /// On v1 a frozen process ends only once it is thawed, but it runs no more.
-    pub(in crate::container) fn kill_all(&self) -> Result<()> {
+    pub(crate) fn kill_all(&self) -> Result<()> {
         let end = |cgroup: &Path| {
             // It fails only for a process that has ended.
             processes(cgroup)
@@ -38,7 +38,7 @@ impl Hierarchies {
 
 /// For the first process of a container, while it has one thread. On v2 a privileged container sees all of the machine's
 /// cgroups, and its sandboxes would be made outside its own. That one may hold no process, so this moves below it.
-pub(in crate::container) fn take_own_as_root() -> Result<()> {
+pub(crate) fn take_own_as_root() -> Result<()> {
     if !Hierarchies::find("")?.v2 {
         return Ok(());
     }

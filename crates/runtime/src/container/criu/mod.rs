@@ -5,69 +5,25 @@
 mod rpc;
 pub(super) mod stage;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::mount::{MountFlags, UnmountFlags};
+use hibernal_protocol::Isolation;
 use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use self::rpc::{Connection, Options};
 use super::cgroup::Cgroup;
 use super::{helper, mount_table, mounts, user_namespace};
+use crate::manifest::Manifest;
 use crate::{Layers, Mount};
 
 static PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hibernal-criu-plugin"));
-const MANIFEST: &str = "hibernal.json";
-const FORMAT: u32 = 1;
-const RUNTIME: &str = "container";
 const LOG: &str = "log";
 /// CRIU logs these as errors and carries on.
 const HARMLESS: [&str; 3] = ["RLIMIT_NOFILE", "cgroupd", "FAILED"];
-
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format: u32,
-    runtime: String,
-    /// CRIU decides whether another kernel will do; this is for saying why not.
-    kernel: String,
-    /// The hash of the guest's program, which the image maps.
-    guest: String,
-    /// Each mount from outside, with whether it is read-only. CRIU brings it back so, whatever its source is then.
-    attached: BTreeMap<PathBuf, bool>,
-}
-
-impl Manifest {
-    fn read(image: &Path) -> Result<Self> {
-        let manifest = fs::read(image.join(MANIFEST)).context("the image has no manifest")?;
-        let manifest: Manifest =
-            serde_json::from_slice(&manifest).context("the image's manifest is damaged")?;
-        ensure!(
-            manifest.format == FORMAT,
-            "the image has format {}, which needs a newer Hibernal",
-            manifest.format
-        );
-        ensure!(manifest.runtime == RUNTIME, "the image is of the runtime {:?}", manifest.runtime);
-        ensure!(
-            manifest.guest.bytes().all(|byte| byte.is_ascii_hexdigit()),
-            "the image's manifest is damaged"
-        );
-        Ok(manifest)
-    }
-
-    fn check_mounts(&self, attached: &[Mount]) -> Result<()> {
-        for (at, read_only) in &self.attached {
-            let manner = if *read_only { "read-only" } else { "writable" };
-            let fits = attached.iter().any(|mount| mount.target == *at && mount.read_only == *read_only);
-            ensure!(fits, "the image needs a {manner} mount at {at:?}");
-        }
-        Ok(())
-    }
-}
 
 #[derive(Debug, Clone)]
 pub(super) struct Criu {
@@ -92,26 +48,12 @@ pub(super) fn kernel() -> String {
 impl Criu {
     /// Blocks.
     pub(super) fn open(program: &Path, home: &Path, guests: &Path) -> Result<Self> {
-        fs::create_dir_all(home)?;
-        if !mounts::is_mount_point(home)? {
-            rustix::mount::mount(
-                "tmpfs",
-                home,
-                "tmpfs",
-                MountFlags::NOSUID | MountFlags::NODEV,
-                c"mode=755",
-            )?;
-        }
         let plugins = stage::plugins(home);
         fs::create_dir_all(&plugins)?;
         // A CRIU that an earlier server started may have the old one mapped.
         fs::write(plugins.join("new"), PLUGIN)?;
         fs::rename(plugins.join("new"), plugins.join("hibernal.so"))?;
         Ok(Self { program: program.into(), home: home.into(), guests: guests.into() })
-    }
-
-    pub(super) fn release(&self) -> Result<()> {
-        Ok(rustix::mount::unmount(&self.home, UnmountFlags::DETACH)?)
     }
 
     pub(super) fn home(&self) -> &Path {
@@ -131,14 +73,13 @@ impl Criu {
         image: &Path,
         attached: &[PathBuf],
     ) -> Result<()> {
-        let (manifest, proc) = (image.join(MANIFEST), PathBuf::from(format!("/proc/{}", guest.as_raw_pid())));
+        let (directory, proc) = (image.to_owned(), PathBuf::from(format!("/proc/{}", guest.as_raw_pid())));
         let targets = attached.to_vec();
         let watch_search_paths = spawn_blocking(move || {
             let mounted = mount_table::of(guest).into_iter().filter(|mounted| targets.contains(&mounted.at));
             let (guest, attached) = (guest_of(&proc)?, mounted.map(|it| (it.at, it.read_only)).collect());
-            let contents =
-                Manifest { format: FORMAT, runtime: RUNTIME.into(), kernel: kernel(), guest, attached };
-            fs::write(manifest, serde_json::to_vec(&contents)?)?;
+            Manifest { attached, ..Manifest::new(Isolation::Container, kernel(), guest) }
+                .write(&directory)?;
             top_directories(&proc.join("root"))
         });
         let options = Options {
@@ -163,17 +104,6 @@ impl Criu {
         require_no_linked_remap(image).await
     }
 
-    /// Fails for an image that this server cannot restore. Blocks.
-    pub(super) fn guest_for(&self, image: &Path) -> Result<PathBuf> {
-        let manifest = Manifest::read(image)?;
-        let guest = self.guests.join(&manifest.guest);
-        ensure!(guest.is_file(), "the image needs {}, which is missing", guest.display());
-        if manifest.kernel != kernel() {
-            tracing::info!("using an image that was made on Linux {}", manifest.kernel);
-        }
-        Ok(guest)
-    }
-
     /// Returns at the first step of the restore.
     pub(super) async fn restore(
         &self,
@@ -184,8 +114,12 @@ impl Criu {
     ) -> Result<Run> {
         let (this, directory, wanted) = (self.clone(), image.directory.clone(), attached.to_vec());
         let guest = spawn_blocking(move || {
-            Manifest::read(&directory)?.check_mounts(&wanted)?;
-            this.guest_for(&directory)
+            let manifest = Manifest::read_for(&directory, Isolation::Container)?;
+            manifest.check_mounts(&wanted)?;
+            if manifest.kernel != kernel() {
+                tracing::info!("using an image that was made on Linux {}", manifest.kernel);
+            }
+            manifest.guest_among(&this.guests)
         })
         .await??;
         let (mount_points, sources): (Vec<_>, Vec<_>) = borrowed(cgroup, &guest).unzip();

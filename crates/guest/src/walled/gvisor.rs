@@ -1,0 +1,81 @@
+//! The guest under gVisor.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+use rustix::process::{Pid, Signal};
+use rustix::thread::CapabilitySet;
+
+use super::step;
+use crate::commands::tree::{self, Root};
+use crate::worker::{Hold, Workers};
+
+const WORK: &str = "/sys/fs/cgroup/pids/work";
+/// A parent that waits in `vfork` for a stopped child never stops, and cannot run either.
+const STOP_PATIENCE: Duration = Duration::from_millis(100);
+
+/// Returns the line, which runsc passes as the standard streams.
+pub(super) fn boot() -> io::Result<(File, File)> {
+    super::epoll::drop_stale_events();
+    // runsc covers an empty /tmp with memory, and what was written there would not be on the disk.
+    match rustix::mount::unmount("/tmp", UnmountFlags::empty()) {
+        Err(Errno::INVAL | Errno::NOENT) => {}
+        result => step("uncover /tmp", result)?,
+    }
+    rustix::thread::remove_capability_from_bounding_set(CapabilitySet::SYS_ADMIN)?;
+    let own = Path::new(hibernal_protocol::PROGRAM).with_file_name("");
+    fs::set_permissions(own, fs::Permissions::from_mode(0o755))?;
+    step("make the workload's cgroup", fs::create_dir(WORK))?;
+    Ok((
+        rustix::stdio::stdin().try_clone_to_owned()?.into(),
+        rustix::stdio::stdout().try_clone_to_owned()?.into(),
+    ))
+}
+
+/// This kernel kills nothing for lack of memory, so there is no count of that to read.
+pub(super) fn cgroup() -> io::Result<[File; 2]> {
+    Ok([File::open("/dev/null")?, File::options().write(true).open(Path::new(WORK).join("tasks"))?])
+}
+
+pub(super) fn fit(pids: u32) -> io::Result<()> {
+    fs::write(Path::new(WORK).join("pids.max"), pids.to_string())
+}
+
+/// gVisor has no freezer. Parents are stopped first and continued last, so none finds its child stopped, and a process
+/// that was stopped already stays so.
+pub(super) fn hold(workers: &Workers) {
+    if workers.is_held() {
+        return;
+    }
+    let (mut stopped, mut known, began) = (Vec::new(), HashSet::new(), Instant::now());
+    loop {
+        let mut all = tree::descendants(Root::Shepherd(Pid::INIT));
+        all.retain(|pid| is_running(*pid));
+        let new: Vec<_> = all.iter().copied().filter(|pid| known.insert(*pid)).collect();
+        if all.is_empty() || (new.is_empty() && began.elapsed() > STOP_PATIENCE) {
+            break;
+        }
+        stopped.extend(&new);
+        tree::send(new, Signal::STOP);
+        rustix::thread::sched_yield();
+    }
+    workers.replace_hold(Some(Hold::Signals(stopped)));
+}
+
+pub(super) fn release(workers: &Workers) {
+    if let Some(Hold::Signals(stopped)) = workers.replace_hold(None) {
+        tree::send(stopped.into_iter().rev(), Signal::CONT);
+    }
+}
+
+fn is_running(pid: Pid) -> bool {
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    let state = stat.rsplit(|byte| *byte == b')').next().and_then(|rest| rest.get(1));
+    state.is_some_and(|state| !b"TtZX".contains(state))
+}

@@ -16,6 +16,7 @@ from . import (
     cluster,
     copies,
     density,
+    isolations,
     lag,
     lifecycle,
     network,
@@ -85,6 +86,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
         stack.enter_context(closing(World(scratch))), alone(scratch, stack), stack
     ),
     "opensandbox": lambda *place: opensandbox.measure(alone(*place)),
+    "isolations": isolations.measure,
     "cluster": cluster.measure,
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),

@@ -72,7 +72,7 @@ def page(box: Box) -> str:
 def test_docker_runs_in_a_microvm_and_hibernates_with_its_containers(host: Host) -> None:
     box = host.create(docker=True, isolation="microvm", public_ports=[8080])
     box.write("busybox", (ROOT / "target/busybox").read_bytes())
-    box.out("tar -c busybox | docker import - app")
+    box.out("chmod +x busybox; tar -c busybox | docker import - app")
     serve = "/busybox head -c 9 /dev/urandom | /busybox md5sum >/www/index.html; /busybox httpd -f -h /www"
     box.out(f"docker run -d --name web -p 8080:80 --tmpfs /www app /busybox sh -c '{serve}'")
     token = until(lambda: page(box))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -73,13 +74,16 @@ def test_doctor_finds_what_works_by_booting_it(tmp_path: Path) -> None:
 def test_minimum_holds_for_creates_wakes_workers_and_builds(another_server: Start, tmp_path: Path) -> None:
     server = another_server(*SMALL, *FLAGS)
     weak, strong = server.create(), server.create(isolation="gvisor")
-    assert server.create(parent=strong.id).info()["isolation"] == "gvisor"
-    assert "parent's isolation" in refusal(lambda: server.create(parent=strong.id, isolation="container"))
+    assert server.create(metadata={"hibernal.parent": strong.id}).info()["isolation"] == "gvisor"
+    assert "parent's isolation" in refusal(
+        lambda: server.create(metadata={"hibernal.parent": strong.id}, isolation="container")
+    )
     weak.out("echo kept >/word")
     snapshot = weak.snapshot()
-    weak.pause()
 
     server.restart("--min-isolation=gvisor")
+    assert "requires the isolation gvisor" in refusal(lambda: weak.roll_back(snapshot))
+    weak.pause()
     assert "requires the isolation gvisor" in refusal(lambda: server.create(isolation="container"))
     assert "requires the isolation gvisor" in refusal(weak.resume)
     for raised in [server.create(template=snapshot), *weak.fork()]:
@@ -130,7 +134,7 @@ def test_what_an_isolation_cannot_do_is_refused_by_name(hosts: Hosts, tmp_path: 
     assert int(vm.out("awk '/MemTotal/ { print $2 }' /proc/meminfo")) > 400 << 10
 
     gvisor.out("echo new >/play/new")
-    assert host.cli("diff", gvisor.id).stdout.split() == [b"A", b"/play/new"]
+    assert host.cli("diff", gvisor.id).stdout.split() == [b"added", b"/play/new"]
     command = gvisor.spawn("exec 3>/gone; rm /gone; echo begun; until [ -e /go ]; do sleep 0.1; done")
     until(lambda: gvisor.output(command).stdout)
     with pytest.raises(Refused, match="holds a file open that was deleted"):
@@ -139,7 +143,7 @@ def test_what_an_isolation_cannot_do_is_refused_by_name(hosts: Hosts, tmp_path: 
     assert gvisor.output(command, follow=True).code == 0
 
 
-def test_programs_run_unprivileged_in_a_jail_and_no_image_is_mounted(another_server: Start) -> None:
+def test_programs_run_unprivileged_in_a_jail(another_server: Start) -> None:
     server = another_server(*SMALL, *FLAGS)
     vm, gvisor = server.create(isolation="microvm"), server.create(isolation="gvisor")
     for box in [vm, gvisor]:
@@ -153,9 +157,6 @@ def test_programs_run_unprivileged_in_a_jail_and_no_image_is_mounted(another_ser
     assert " ro," in next(
         it for it in Path(f"/proc/{pid}/mountinfo").read_text().splitlines() if " /usr " in it
     )
-    vm.out("echo hello >/word")
-    vm.pause("stopped")
-    assert "disk.img" not in sh("losetup --list")
 
 
 def test_vm_that_ignores_a_pause_stands_still_and_can_be_removed(another_server: Start) -> None:
@@ -169,6 +170,38 @@ def test_vm_that_ignores_a_pause_stands_still_and_can_be_removed(another_server:
     until(lambda: samples.append(Path(f"/proc/{pid}/stat").read_text().split()[13:15]) or len(samples) > 20)
     assert samples[0] == samples[-1]
     vm.remove()
+
+
+def test_vm_that_hangs_can_be_paused_and_stopped_and_says_what_it_may_have_lost(
+    another_server: Start,
+) -> None:
+    vm = another_server(*SMALL, *FLAGS).create(isolation="microvm")
+    vm.out("echo kept >/word; sync")
+    os.kill(*isolations.host_processes(vm), signal.SIGSTOP)
+    vm.pause()
+    vm.pause("stopped")
+    assert (
+        "last writes may be lost" in vm.call("GET", "events")[-1]["detail"] and vm.out("cat /word") == "kept"
+    )
+
+
+def test_vm_is_flushed_for_every_copy_of_its_disk(hosts: Hosts) -> None:
+    hosts.flags = (*hosts.flags, *FLAGS, *SMALL[1:], "--default-isolation=microvm")
+    vm, never = (first := hosts.first()).create(), "echo 0 >/proc/sys/vm/dirty_writeback_centisecs"
+
+    def write(name: str) -> None:
+        vm.out(f"{never}; mount -o remount,commit=9999 /; echo {name} >>/names")
+
+    write("stop")
+    vm.pause("stopped")
+    write("snapshot")
+    vm.pause()
+    snapshot = vm.snapshot(memory=False)
+    write("save")
+    vm.save()
+    second = hosts.replace(first)
+    assert second.adopt(vm).out("cat /names").split() == ["stop", "snapshot", "save"]
+    assert second.create(template=snapshot).out("cat /names").split() == ["stop", "snapshot"]
 
 
 def test_create_takes_a_spare_of_its_size(another_server: Start) -> None:

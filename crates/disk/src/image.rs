@@ -17,8 +17,8 @@ pub struct SealedImage {
 
 impl Pool {
     /// Returns the empty directory to dump into.
-    pub fn begin_image(&self, id: u64) -> Result<PathBuf> {
-        let path = self.create(Kind::Image, id, u64::MAX)?;
+    pub fn begin_image(&self, id: u64, limit: u64) -> Result<PathBuf> {
+        let path = self.create(Kind::Image, id, limit)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
         Ok(path)
     }

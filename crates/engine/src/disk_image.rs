@@ -53,7 +53,7 @@ pub(crate) fn quota(
     resources: Resources,
 ) -> anyhow::Result<u64> {
     Ok(match isolation.has_disk_image() {
-        true => 2 * hibernal_runtime::disk_image_bytes(&pool.top(Kind::Disk, disk.0))?,
+        true => 3 * hibernal_runtime::disk_image_bytes(&pool.top(Kind::Disk, disk.0), resources.disk.0)?,
         false => resources.disk.0,
     })
 }

@@ -60,8 +60,12 @@ impl Gate {
         let (shut, held) = (self.shut.lock().await, wanted());
         match held {
             _ if *shut || held == self.is_held() => {}
-            true => self.instance.freeze().await?,
-            false => self.instance.thaw().await?,
+            true => self.instance.pause().await?,
+            false => {
+                // A guest that does not answer must not be asked again in every round.
+                self.held.store(false, Ordering::Release);
+                self.instance.thaw().await?;
+            }
         }
         self.held.store(held, Ordering::Release);
         Ok(())

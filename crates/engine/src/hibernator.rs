@@ -32,7 +32,7 @@ impl Engine {
         if isolation == Isolation::Container { self.hibernation().await.map(drop) } else { Ok(()) }
     }
 
-    async fn is_short_of_memory(&self) -> bool {
+    pub(crate) async fn is_short_of_memory(&self) -> bool {
         let reserve = self.settings.memory_reserve.unwrap_or(Size(self.host.memory.0 / 10));
         crate::capacity::available_memory().await.is_some_and(|free| free < reserve)
     }

@@ -12,7 +12,7 @@ use crate::isolation::is_sized_at_boot;
 use crate::model::{DEFAULT_TAG, Resources, TeamId};
 use crate::{BASE_TEMPLATE, Engine, Result};
 
-/// Spares are kept for this many of the most recently used shapes.
+/// Spares are kept for this many of the most recently used shapes of container, and as many others.
 const SHAPES: usize = 4;
 /// Booting a replacement waits this long, leaving the CPUs and the disk to the new sandbox's first command.
 const COURTESY: Duration = Duration::from_millis(25);
@@ -96,7 +96,10 @@ impl Engine {
     /// False when every shelf is full.
     async fn add_spare(self: &Arc<Self>) -> Result<bool> {
         let _in_use = self.template_use.read().await;
-        let stale: Vec<_> = self.spares.shelves.lock().iter().skip(SHAPES).map(|(label, _)| *label).collect();
+        let labels: Vec<_> = self.spares.shelves.lock().iter().map(|(label, _)| *label).collect();
+        let (sized, others): (Vec<_>, Vec<_>) = labels.into_iter().partition(|label| label.size.is_some());
+        let stale: Vec<_> =
+            [sized, others].into_iter().flat_map(|kind| kind.into_iter().skip(SHAPES)).collect();
         self.clear_shelves(|label| stale.contains(label)).await;
 
         let is_short = |(label, spares): &&(Label, Vec<Unclaimed>)| {
@@ -105,6 +108,9 @@ impl Engine {
         let Some(label) = self.spares.shelves.lock().iter().find(is_short).map(|(label, _)| *label) else {
             return Ok(false);
         };
+        if label.size.is_some() && self.is_short_of_memory().await {
+            return Ok(false);
+        }
         self.require_room().await?;
         let spare = self.prepare(label.shape, label.size.unwrap_or(self.default_resources())).await?;
         // Only this task and the holder of `template_use` remove a shelf, so it is still there.

@@ -1,5 +1,6 @@
 //! Subvolumes that no record owns yet. Each is marked disposable before it exists, so a crash leaks none.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use hibernal_catalog::{Change, Survives};
@@ -7,7 +8,7 @@ use hibernal_disk::Kind;
 use hibernal_runtime::Image;
 
 use crate::janitor::Janitor;
-use crate::model::{MemoryImage, SubvolumeId};
+use crate::model::{Isolation, MemoryImage, Resources, Size, SubvolumeId};
 use crate::{Engine, Result};
 
 /// Ids are marked this many at a time, since each marking waits for the disk.
@@ -72,6 +73,18 @@ impl Engine {
         }
         crate::crash::point("copy.made");
         Ok(copy)
+    }
+
+    /// Returns the directory to dump into. What a jail writes there is bounded, as it may be hostile.
+    pub(crate) async fn begin_image(
+        &self,
+        id: SubvolumeId,
+        isolation: Isolation,
+        size: Resources,
+    ) -> Result<PathBuf> {
+        let most =
+            if isolation == Isolation::Container { u64::MAX } else { 2 * size.memory.0 + Size::mib(256).0 };
+        self.with_pool(move |pool| pool.begin_image(id.0, most)).await
     }
 
     /// A copy keeps its files' times, and so the fingerprint.

@@ -13,7 +13,7 @@ use hibernal_runtime::Mode;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::boot::{Booted, Shape, Unclaimed};
+use crate::boot::{Booted, Plan, Shape, Unclaimed};
 use crate::cache::Key;
 use crate::create::Order;
 use crate::isolation::is_sized_at_boot;
@@ -103,6 +103,7 @@ impl Engine {
         cancelled: &CancellationToken,
         listener: Listener<'_>,
     ) -> Result<(SubvolumeId, Option<MemoryImage>)> {
+        self.require_isolation(isolation).await?;
         let [disk_key, image_key] = self.warm_keys(template, isolation);
         let _alone = self.cache_locks.lock(disk_key.text.clone()).await;
         if let Some((disk, note)) = self.cached(&disk_key).await? {
@@ -119,7 +120,7 @@ impl Engine {
         let dumped = match started
             .unwrap_or_else(|| Err(Error::new(crate::ErrorKind::Unavailable, "it was given up")))
         {
-            Ok(()) if shape.mode == Mode::Plain => Ok(self.dump_warm(&booted, isolation).await),
+            Ok(()) if shape.mode == Mode::Plain => Ok(self.dump_warm(&booted, &plan).await),
             started => started.map(|()| Err(docker::cannot_hibernate())),
         };
         booted.guest.disconnect();
@@ -139,14 +140,14 @@ impl Engine {
     async fn dump_warm(
         self: &Arc<Self>,
         Booted { instance, guest, .. }: &Booted,
-        isolation: Isolation,
+        plan: &Plan,
     ) -> Result<(Scratch, MemoryImage)> {
-        self.require_dumps(isolation).await?;
+        self.require_dumps(plan.shape.isolation).await?;
         instance.freeze().await?;
         guest.disconnect();
         let scratch = self.reserve().await?;
         let id = scratch.id;
-        instance.dump(&self.with_pool(move |pool| pool.begin_image(id.0)).await?, &[]).await?;
+        instance.dump(&self.begin_image(id, plan.shape.isolation, plan.resources).await?, &[]).await?;
         let sealed = self.with_pool(move |pool| pool.seal_image(id.0)).await?;
         let (size, fingerprint) = (Size(sealed.bytes), sealed.fingerprint);
         Ok((

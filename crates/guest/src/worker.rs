@@ -103,12 +103,8 @@ impl Workers {
         before
     }
 
-    pub(crate) fn is_held(&self) -> bool {
-        self.hold.borrow().is_some()
-    }
-
     fn note_attendance(&self) {
-        self.is_attended.send_replace(self.cgroup.borrow().is_some() && !self.is_held());
+        self.is_attended.send_replace(self.cgroup.borrow().is_some() && self.hold.borrow().is_none());
     }
 
     /// Waits until the workload may run and a server is connected, or until that is no longer so.

@@ -408,11 +408,14 @@ pub struct Recovery {
     pub reason: Reason,
     pub detail: Option<String>,
     pub save: Option<RecoveredSave>,
+    /// Set where a VM has ended with writes that may have been only in its cache.
+    #[serde(default)]
+    pub is_unflushed: bool,
 }
 
 impl Recovery {
     pub fn now(reason: Reason, detail: Option<String>) -> Self {
-        Self { at: Timestamp::now(), reason, detail, save: None }
+        Self { at: Timestamp::now(), reason, detail, save: None, is_unflushed: false }
     }
 }
 
@@ -429,7 +432,7 @@ impl std::fmt::Display for Recovery {
         write!(formatter, "It was recovered at {:.0}, after {cause}. ", self.at)?;
         match &self.save {
             Some(save) => write!(formatter, "Files are as of {:.0}; later writes are lost. ", save.at)?,
-            None if self.reason == Reason::HostRebooted => {
+            None if self.is_unflushed || self.reason == Reason::HostRebooted => {
                 formatter.write_str("Its last writes may be lost. ")?
             }
             None => formatter.write_str("Its files were kept. ")?,

@@ -151,9 +151,12 @@ impl Turn {
         if purge || !record.is_persistent() || period.is_zero() {
             return self.purge(reason).await;
         }
-        self.flush_if_possible().await;
         let state = State::Removed { purge_at: from_now(period)? };
-        self.announce(model::Sandbox { state, ..record }, Event::now(EventKind::Removed, reason)).await?;
+        let removed = model::Sandbox { state, ..record };
+        self.before_stop(|detail| {
+            self.announce(removed, Event { detail, ..Event::now(EventKind::Removed, reason) })
+        })
+        .await?;
         crash::point("remove.recorded");
         self.halt().await.and(self.dismiss_workers().await)
     }

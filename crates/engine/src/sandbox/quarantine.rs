@@ -92,7 +92,8 @@ impl Turn {
         frozen.and(cut.map_err(Error::from))?;
         let Some(Quarantine { at, snapshot: None }) = self.record().quarantine else { return Ok(()) };
         let name = format!("quarantine-{}-{}", self.id(), Timestamp::now().as_millisecond());
-        self.flush_if_possible().await;
+        // If the guest does not obey, the disk is as after a power cut.
+        drop(self.flush_cache().await);
         let keep = |memory| {
             let new =
                 NewSnapshot { name: Some(name.clone()), memory: Some(memory), ..NewSnapshot::default() };

@@ -87,7 +87,7 @@ impl Sandbox {
                     .await
                     .map(|()| undo)
             };
-            turn.keeping_awake(Box::pin(rewind)).await
+            turn.keeping_awake(Box::pin(turn.held_still(rewind))).await
         })
         .await
     }
@@ -115,7 +115,7 @@ impl Sandbox {
                 // Again, for any that was being made.
                 turn.dismiss_workers().await.and(turn.forget_undo_snapshots().await)
             };
-            turn.keeping_awake(rewind).await
+            turn.keeping_awake(Box::pin(turn.at_last(|_| rewind))).await
         })
         .await
     }
@@ -187,6 +187,9 @@ impl Sandbox {
 impl Turn {
     async fn require_can_become(&self, seed: &Seed) -> Result<()> {
         self.require_not_superseded().and(self.require_not_quarantined())?;
+        if self.record().state == State::Running {
+            self.engine.require_isolation(self.record().isolation).await?;
+        }
         seed.check_fits(self.record().isolation, self.record().resources)?;
         self.engine.require_room().await
     }
@@ -198,7 +201,7 @@ impl Turn {
         // It keeps its place, so that no quota can refuse it half way.
         self.cell.is_waking.store(was_running, Ordering::Release);
         let rewound = async {
-            let value = self.held_still(rewind).await?;
+            let value = rewind.await?;
             if was_running {
                 self.require_not_superseded()?;
                 Box::pin(self.wake_admitted(before.deadline.map(|deadline| deadline.at), Reason::Requested))

@@ -72,10 +72,10 @@ impl Turn {
                 self.hibernate(reason, &CancellationToken::new()).await?;
             }
             (State::Running | State::Frozen | State::Hibernated, Depth::Stopped) => {
-                self.announce(
-                    model::Sandbox { state: State::Stopped, ..record },
-                    Event::now(EventKind::Stopped, reason),
-                )
+                let stopped = model::Sandbox { state: State::Stopped, ..record };
+                self.before_stop(|detail| {
+                    self.announce(stopped, Event { detail, ..Event::now(EventKind::Stopped, reason) })
+                })
                 .await?;
                 crash::point("pause.recorded");
                 self.halt().await?;
@@ -88,7 +88,6 @@ impl Turn {
     /// Records what would be lost with the instance.
     pub(super) async fn take_leave(&self, live: &Live) -> Result<()> {
         live.instance.visit(Box::pin(journal::drain(self, live))).await;
-        self.flush_if_possible().await;
         self.tell_of_oom_kills().await
     }
 
@@ -148,7 +147,8 @@ impl Turn {
             self.engine.require_room().await?;
             let scratch = self.engine.reserve().await?;
             let id = scratch.id;
-            let directory = self.engine.with_pool(move |pool| pool.begin_image(id.0)).await?;
+            let directory =
+                self.engine.begin_image(id, self.record().isolation, self.record().resources).await?;
             let starve = async {
                 cancelled.cancelled().await;
                 drop(self.engine.with_pool(move |pool| pool.starve_image(id.0)).await);

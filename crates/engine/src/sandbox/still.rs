@@ -41,16 +41,7 @@ impl Sandbox {
         let Some(live) = self.cell.live().filter(|_| self.record().state.has_processes()) else {
             return Ok(());
         };
-        let flushed = live.instance.flush().await;
-        let flushed = flushed.or_else(|error| if live.instance.is_alive() { Err(error) } else { Ok(()) });
-        flushed.map_err(|error| Error::new(ErrorKind::Unavailable, format!("{error:#}")))
-    }
-
-    /// For what a guest must not be able to prevent. The disk is then as after a power cut.
-    pub(super) async fn flush_if_possible(&self) {
-        if let Err(error) = self.flush_cache().await {
-            tracing::warn!(sandbox = %self.id(), "its last writes may be lost: {error}");
-        }
+        live.instance.flush().await.map_err(|error| Error::new(ErrorKind::Unavailable, format!("{error:#}")))
     }
 
     /// Whether no process can have written since `earlier` was the record. Those of a sandbox that was put to sleep
@@ -133,10 +124,36 @@ impl Turn {
         };
         live.gate.freeze().await?;
         let result = work.await;
-        if self.cell.live().is_some() && self.record().state == State::Running {
+        self.carry_on().await.and(result)
+    }
+
+    /// Runs `work`, which ends the processes, with none running. No guest can prevent that, so `work` is told if the
+    /// disk may lack the last writes.
+    pub(super) async fn at_last<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce(Option<String>) -> F,
+    ) -> Result<T> {
+        let Some(live) = self.cell.live() else { return work(None).await };
+        live.gate.pause().await?;
+        let loss =
+            self.flush_cache().await.err().map(|error| format!("its last writes may be lost: {error}"));
+        let result = work(loss).await;
+        Box::pin(self.carry_on()).await.and(result)
+    }
+
+    /// As [`Self::at_last`], but it leaves a sandbox alone whose writes are on the disk at once.
+    pub(super) async fn before_stop<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce(Option<String>) -> F,
+    ) -> Result<T> {
+        if self.record().isolation.has_disk_image() { self.at_last(work).await } else { work(None).await }
+    }
+
+    async fn carry_on(&self) -> Result<()> {
+        if let Some(live) = self.cell.live().filter(|_| self.record().state == State::Running) {
             live.gate.thaw().await?;
             self.wake_for_access().await?;
         }
-        result
+        Ok(())
     }
 }

@@ -91,7 +91,7 @@ impl Turn {
         if !record.state.is_present() || is_done {
             return Ok(());
         }
-        let is_saved = self.held_still(async {
+        let is_saved = self.at_last(|_| async {
             let is_saved = self.is_all_saved(is_covered).await;
             if record.state.has_processes() {
                 self.sleep(Depth::Stopped, Reason::Superseded).await?;

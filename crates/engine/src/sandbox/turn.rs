@@ -229,7 +229,10 @@ impl Turn {
     pub(super) async fn lose_processes(&self, reason: Reason) -> Result<()> {
         let ended = self.cell.live().filter(|live| !live.instance.is_alive());
         let detail = ended.and_then(|live| live.instance.cause_of_death());
-        let recovery = Some(Recovery::now(reason, detail.clone()));
+        let is_unflushed = self.record().isolation.has_disk_image()
+            && self.record().state.has_processes()
+            && (self.cell.live().is_none() || self.flush_cache().await.is_err());
+        let recovery = Some(Recovery { is_unflushed, ..Recovery::now(reason, detail.clone()) });
         let record = model::Sandbox { state: State::Stopped, recovery, ..self.draft()? };
         self.announce(record, Event { detail, ..Event::now(EventKind::Stopped, reason) }).await?;
         self.halt().await

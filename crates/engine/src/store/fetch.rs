@@ -132,7 +132,7 @@ impl Fetch<'_> {
             pool.delete(id.0)?;
             match (kind, template) {
                 (Kind::Template, _) => pool.begin_template(id.0, None, u64::MAX).map(drop),
-                (Kind::Image, _) => pool.begin_image(id.0).map(drop),
+                (Kind::Image, _) => pool.begin_image(id.0, u64::MAX).map(drop),
                 (_, Some(template)) => pool.begin_layer(template.0, id.0, kind),
                 (_, None) => pool.begin_volume(id.0, super::OWNERS),
             }?;

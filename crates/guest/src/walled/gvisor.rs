@@ -18,7 +18,8 @@ use crate::worker::{Hold, Workers};
 
 const WORK: &str = "/sys/fs/cgroup/pids/work";
 /// A parent that waits in `vfork` for a stopped child never stops, and cannot run either.
-const STOP_PATIENCE: Duration = Duration::from_millis(100);
+const BLOCK_PATIENCE: Duration = Duration::from_millis(100);
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Returns the line, which runsc passes as the standard streams.
 pub(super) fn boot() -> io::Result<(File, File)> {
@@ -49,23 +50,28 @@ pub(super) fn fit(pids: u32) -> io::Result<()> {
 
 /// gVisor has no freezer. Parents are stopped first and continued last, so none finds its child stopped, and a process
 /// that was stopped already stays so.
-pub(super) fn hold(workers: &Workers) {
-    if workers.is_held() {
-        return;
-    }
-    let (mut stopped, mut known, began) = (Vec::new(), HashSet::new(), Instant::now());
-    loop {
-        let mut all = tree::descendants(Root::Shepherd(Pid::INIT));
-        all.retain(|pid| is_running(*pid));
-        let new: Vec<_> = all.iter().copied().filter(|pid| known.insert(*pid)).collect();
-        if all.is_empty() || (new.is_empty() && began.elapsed() > STOP_PATIENCE) {
-            break;
+pub(super) fn hold(workers: &Workers) -> io::Result<()> {
+    let mut stopped = match workers.replace_hold(None) {
+        Some(Hold::Signals(earlier)) => earlier,
+        _ => Vec::new(),
+    };
+    let (mut known, began): (HashSet<_>, _) = (stopped.iter().copied().collect(), Instant::now());
+    let result = loop {
+        let states = tree::descendants(Root::Shepherd(Pid::INIT)).into_iter().map(|pid| (pid, state(pid)));
+        let awake: Vec<_> = states.filter(|(_, state)| !b"TtZX".contains(state)).collect();
+        let is_blocked = |(pid, state): &(Pid, u8)| *state == b'D' && known.contains(pid);
+        if awake.is_empty() || (began.elapsed() > BLOCK_PATIENCE && awake.iter().all(is_blocked)) {
+            break Ok(());
+        } else if began.elapsed() > STOP_PATIENCE {
+            break Err(io::Error::other("a process does not stay stopped"));
         }
-        stopped.extend(&new);
-        tree::send(new, Signal::STOP);
+        let awake = awake.into_iter().map(|(pid, _)| pid);
+        stopped.extend(awake.clone().filter(|pid| known.insert(*pid)));
+        tree::send(awake, Signal::STOP);
         rustix::thread::sched_yield();
-    }
+    };
     workers.replace_hold(Some(Hold::Signals(stopped)));
+    result
 }
 
 pub(super) fn release(workers: &Workers) {
@@ -74,8 +80,8 @@ pub(super) fn release(workers: &Workers) {
     }
 }
 
-fn is_running(pid: Pid) -> bool {
+/// Its letter, as `ps` shows it.
+fn state(pid: Pid) -> u8 {
     let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
-    let state = stat.rsplit(|byte| *byte == b')').next().and_then(|rest| rest.get(1));
-    state.is_some_and(|state| !b"TtZX".contains(state))
+    *stat.rsplit(|byte| *byte == b')').next().and_then(|rest| rest.get(1)).unwrap_or(&b'X')
 }

@@ -68,7 +68,7 @@ impl Kernel {
 
     async fn obey(self, order: Order, workers: &Workers) -> io::Result<()> {
         match (self, order) {
-            (Self::Gvisor, Order::Hold) => gvisor::hold(workers),
+            (Self::Gvisor, Order::Hold) => gvisor::hold(workers)?,
             (Self::Gvisor, Order::Release { .. }) => gvisor::release(workers),
             // Its writes go straight to the host's files, and its clock and randomness are the host's.
             (Self::Gvisor, Order::Flush) => {}

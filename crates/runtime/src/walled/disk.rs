@@ -11,10 +11,10 @@ use tokio::task::spawn_blocking;
 use walkdir::WalkDir;
 
 use super::jail::{self, Inmate, ROOT, Shown};
-use crate::Layers;
 use crate::container::ROOT_ID;
 use crate::container::cgroup::Cgroup;
 use crate::host::Host;
+use crate::{Layers, Mode};
 
 const IMAGE: &str = "disk.img";
 const LABEL: &str = "disk.json";
@@ -39,27 +39,27 @@ pub(super) fn image(upper: &Path) -> PathBuf {
     upper.join(IMAGE)
 }
 
-/// Blocks.
-pub fn disk_image_bytes(upper: &Path) -> Result<u64> {
-    Ok(image(upper).symlink_metadata()?.len())
-}
-
 /// With the tables that ext4 keeps for that much.
 fn gross(bytes: u64) -> u64 {
     (bytes + bytes / 56).next_multiple_of(1 << 20)
 }
 
-/// Makes the image large enough for `room` beyond its template's files, and returns its size. It never shrinks. Blocks.
-pub(super) fn grow(upper: &Path, room: u64) -> Result<u64> {
+/// The size of the image with `room` beyond its template's files. Its length does not say, since QEMU can change that. Blocks.
+pub fn disk_image_bytes(upper: &Path, room: u64) -> Result<u64> {
     let label = fs::read(upper.join(LABEL)).context("the disk is not a VM's")?;
     let label: Label = serde_json::from_slice(&label).context("the disk's label is damaged")?;
     ensure!(label.format == FORMAT, "the disk has format {}, which needs a newer Hibernal", label.format);
+    Ok(label.first_bytes + gross(room))
+}
+
+/// Makes the image at least that large, and returns that size. Blocks.
+pub(super) fn grow(upper: &Path, room: u64) -> Result<u64> {
+    let wanted = disk_image_bytes(upper, room)?;
     let file = File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(image(upper))?;
-    let (now, wanted) = (file.metadata()?.len(), label.first_bytes + gross(room));
-    if now < wanted {
+    if file.metadata()?.len() < wanted {
         file.set_len(wanted)?;
     }
-    Ok(now.max(wanted))
+    Ok(wanted)
 }
 
 pub(super) fn find_maker() -> Result<PathBuf> {
@@ -73,7 +73,10 @@ pub(super) fn find_maker() -> Result<PathBuf> {
 pub(crate) async fn make(host: &Arc<Host>, layers: &Layers) -> Result<()> {
     let name = format!("{}.disk-{:08x}", hibernal_protocol::Isolation::Microvm, rand::random::<u32>());
     let (cgroup, Layers { lower, upper, .. }) = (Cgroup::new(&host.hierarchies, &name), layers.clone());
+    // Through an overlay, which hides its own attributes that a build has left on the template's files.
+    let (scratch, empty) = host.empty_root()?;
     let make = move || {
+        let _scratch = scratch;
         let (mut files, mut bytes) = (0, 0);
         for entry in WalkDir::new(&lower) {
             let facts = entry?.metadata()?;
@@ -97,7 +100,8 @@ pub(crate) async fn make(host: &Arc<Host>, layers: &Layers) -> Result<()> {
         let inmate = Inmate {
             program: find_maker()?,
             arguments: arguments.split(' ').map(Into::into).collect(),
-            shown: vec![Shown::read_only(&lower, ROOT), Shown::writable(image(&upper), "/disk")],
+            shown: vec![Shown::writable(image(&upper), "/disk")],
+            root: Some((Layers { lower, ..empty }, Mode::Plain)),
             is_root: true,
             ..Inmate::default()
         };

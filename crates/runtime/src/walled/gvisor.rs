@@ -1,7 +1,7 @@
 //! gVisor, through runsc. Its root is the overlay that a container would have.
 
 use std::fs;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -15,6 +15,7 @@ use super::jail::{self, Inmate, ROOT, Shown};
 use super::{Kernel, Start, locate};
 use crate::Limits;
 use crate::container::ROOT_ID;
+use crate::container::cgroup::Cgroup;
 use crate::container::init::Init;
 use crate::container::launch::CAPABILITIES;
 
@@ -144,15 +145,20 @@ impl Kernel for Gvisor {
         "gVisor".into()
     }
 
-    async fn dump(&self, init: &Init, _: &Path, image: &Path) -> Result<()> {
+    fn revision(&self) -> String {
+        self.found.get().map(|(_, version)| version.clone()).unwrap_or_default()
+    }
+
+    async fn dump(&self, init: &Init, cgroup: &Cgroup, _: &Path, image: &Path) -> Result<()> {
         let path = format!("--image-path={}", jail::VISITORS_DIRECTORY);
         // Past the page cache, which would count against the sandbox's memory.
         let verb = ["checkpoint", "--leave-running", "--compression=none", "--direct", &path, HOSTNAME];
         // The one that the jail was built with, whatever the server's setting is now.
         let argv = ["/proc/1/exe"].iter().chain(&FLAGS).chain(&verb).map(Into::into).collect();
         chown(image, Some(ROOT_ID), None)?;
-        let dumped = jail::visit(init, argv, image).await;
-        chown(image, Some(0), None)?;
+        let dumped = jail::visit(init, cgroup, argv, image).await;
+        chown(image, Some(0), Some(0))
+            .and_then(|()| fs::set_permissions(image, fs::Permissions::from_mode(0o755)))?;
         dumped.map_err(|error| match error.to_string() {
             text if text.contains("deleted and invalidated") => {
                 anyhow!("a process holds a file open that was deleted")

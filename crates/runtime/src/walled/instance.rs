@@ -16,6 +16,7 @@ use rustix::process::Pid;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::line::Line;
 use super::{Facts, Kernel};
@@ -32,6 +33,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FLUSH_RETRY: Duration = Duration::from_mins(5);
 /// The guest's filesystem commits its journal once a second, and its other writes go sooner.
 const WRITE_DELAY: Duration = Duration::from_millis(1250);
+/// In bytes a second.
+const SLOWEST_DUMP: u64 = 8 << 20;
 const CRASH_SIGNS: [&str; 4] = ["hibernal: ", "Kernel panic", "panic: ", "fatal error: "];
 
 #[derive(Debug)]
@@ -55,6 +58,8 @@ struct State {
     may_be_dumped: bool,
     /// When the guest last failed to flush.
     failed_at: Option<Instant>,
+    /// Limits that wait for a thaw.
+    unfitted: Option<Limits>,
 }
 
 impl Walled {
@@ -73,6 +78,7 @@ impl Walled {
             is_held: None,
             may_be_dumped: is_adopted,
             failed_at: None,
+            unfitted: None,
         };
         Ok(Arc::new(Self {
             init,
@@ -99,7 +105,15 @@ impl Walled {
         spawn_blocking(|| action(cgroup)).await?
     }
 
+    /// Nothing can be asked of such a sandbox any more.
+    fn end_if_broken(&self) {
+        if self.line.is_broken() {
+            self.init.kill();
+        }
+    }
+
     async fn within(&self, patience: Duration, work: impl Future<Output = Result<()>>) -> Result<()> {
+        self.end_if_broken();
         tokio::select! {
             done = work => done,
             () = self.init.ended() => Err(anyhow!("{}", self.cause_of_death().unwrap_or("its kernel has ended".into()))),
@@ -168,6 +182,13 @@ impl Walled {
         Ok(())
     }
 
+    /// Tells the guest of new limits, if there are any.
+    async fn fit(&self, state: &mut State) -> Result<()> {
+        let Some(limits) = state.unfitted.take() else { return Ok(()) };
+        let device_bytes = self.kernel.fit_disk(&self.directory(), &self.facts.upper, limits).await?;
+        self.order(Order::Fit { pids: limits.pids, device_bytes }).await
+    }
+
     async fn release(&self, state: &mut State) -> Result<()> {
         self.is_flushed.store(false, Ordering::Release);
         self.lift(state).await?;
@@ -176,7 +197,7 @@ impl Walled {
             self.order(Order::Release { now_us, seed: rand::random() }).await?;
         }
         state.is_held = Some(false);
-        Ok(())
+        self.fit(state).await
     }
 }
 
@@ -195,6 +216,7 @@ impl Instance for Walled {
     }
 
     async fn connect(&self) -> Result<UnixStream> {
+        self.end_if_broken();
         self.init.network_namespace().context("cannot reach the guest")?;
         self.line.connect().await
     }
@@ -257,9 +279,12 @@ impl Instance for Walled {
             state.is_held = None;
             self.hold(state, PATIENCE).await?;
             state.may_be_dumped = true;
-            self.kernel.dump(&self.init, &self.directory(), image).await?;
-            let (machine, guest) = (self.kernel.machine(self.facts.limits), self.facts.guest.clone());
-            Manifest::new(self.kernel.isolation(), machine, guest).write(image)
+            let patience = PATIENCE + Duration::from_secs(self.facts.limits.memory_bytes / SLOWEST_DUMP);
+            let dumped =
+                timeout(patience, self.kernel.dump(&self.init, &self.cgroup, &self.directory(), image)).await;
+            dumped.inspect_err(|_| self.cgroup.kill_visitors()).context("it takes too long")??;
+            let Facts { machine, guest, .. } = &self.facts;
+            Manifest::new(self.kernel.isolation(), machine.clone(), guest.clone()).write(image)
         };
         let dumped = dumped.await;
         self.seal(state).await.and(dumped)
@@ -272,17 +297,8 @@ impl Instance for Walled {
             (self.host.cpus.assign(self.cgroup.name(), limits.cpus), self.kernel.allowance(limits));
         self.with_cgroup(move |cgroup| cgroup.set_limits(allowance, &cpus)).await?;
         let state = &mut *self.state.lock().await;
-        let was_frozen = state.is_frozen;
-        let fitted = async {
-            if was_frozen {
-                self.hold(state, PATIENCE).await?;
-            }
-            let device_bytes = self.kernel.fit_disk(&self.directory(), &self.facts.upper, limits).await?;
-            self.is_flushed.store(false, Ordering::Release);
-            self.order(Order::Fit { pids: limits.pids, device_bytes }).await
-        };
-        let fitted = fitted.await;
-        if was_frozen { self.seal(state).await.and(fitted) } else { fitted }
+        state.unfitted = Some(limits);
+        if state.is_frozen { Ok(()) } else { self.fit(state).await }
     }
 
     fn usage(&self) -> Result<Usage> {
@@ -304,6 +320,9 @@ impl Instance for Walled {
     fn cause_of_death(&self) -> Option<String> {
         if self.oom_kills().is_ok_and(|count| count > 0) {
             return Some("it has run out of memory".into());
+        }
+        if self.line.is_broken() {
+            return Some("its guest has broken its line".into());
         }
         let log = self.line.log();
         let mut lines = log.lines().map(str::trim).filter(|line| !line.is_empty());

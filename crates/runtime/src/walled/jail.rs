@@ -1,7 +1,7 @@
 //! The helpers that confine a program of the host's.
 //!
 //! A jail has namespaces of its own like a container, and its root is nobody on the host. It sees the host's programs and
-//! libraries, read-only, and what it is shown. So whoever breaks out of a sandbox's kernel is still in a container.
+//! libraries, read-only, and what it is shown. The program brings its own seccomp filter.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -120,21 +120,18 @@ pub(super) fn complete(inmate: Inmate, cgroup: &Cgroup) -> Result<()> {
 }
 
 /// Runs a program to its end in a jail that exists, which can write to `directory` from then on.
-pub(super) async fn visit(init: &Init, argv: Vec<OsString>, directory: &Path) -> Result<()> {
-    let mut helper = tokio::process::Command::from(helper::command(helper::VISIT, &(argv, directory))?);
-    helper::answer(helper.stdin(init.handle()?).output().await?).map(drop)
+pub(super) async fn visit(init: &Init, cgroup: &Cgroup, argv: Vec<OsString>, directory: &Path) -> Result<()> {
+    let mut helper =
+        tokio::process::Command::from(helper::command(helper::VISIT, &(cgroup, argv, directory))?);
+    let output = helper.stdin(init.handle()?).output().await;
+    cgroup.kill_visitors();
+    helper::answer(output?).map(drop)
 }
 
-/// A socket's path has to be short, and a data directory's need not be.
-pub(super) fn with_short_path<T>(
-    path: &Path,
-    action: impl FnOnce(PathBuf) -> io::Result<T>,
-) -> io::Result<T> {
-    let directory = File::open(path.with_file_name(""))?;
-    action(
-        Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd()))
-            .join(path.file_name().unwrap_or_default()),
-    )
+/// A socket's path has to be short, and a data directory's need not be. This one holds while the file is open.
+pub(super) fn short_path(path: &Path) -> io::Result<(PathBuf, File)> {
+    let (directory, name) = (File::open(path.with_file_name(""))?, path.file_name().unwrap_or_default());
+    Ok((Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name), directory))
 }
 
 /// What needs the host's privileges.
@@ -179,7 +176,9 @@ impl Fittings {
             all.push((mounts::overlay(layers, *mode)?, ROOT.into(), true));
         }
         let open = |descriptor: &Descriptor| match descriptor {
-            Descriptor::Listener(path) => with_short_path(path, UnixListener::bind).map(|it| Some(it.into())),
+            Descriptor::Listener(path) => {
+                short_path(path).and_then(|(path, _open)| UnixListener::bind(path)).map(|it| Some(it.into()))
+            }
             Descriptor::Reader(path) => File::open(path).map(|it| Some(it.into())),
             Descriptor::Tap => Ok(None),
         };
@@ -299,8 +298,10 @@ fn close_inherited() -> Result<()> {
 }
 
 /// Its stdin is the pidfd of the jail's first process.
-pub(crate) fn run_inside((argv, directory): (Vec<OsString>, PathBuf)) -> Result<()> {
+pub(crate) fn run_inside((cgroup, argv, directory): (Cgroup, Vec<OsString>, PathBuf)) -> Result<()> {
     close_inherited()?;
+    cgroup.join_as_visitor()?;
+    thread::set_no_new_privs(true)?;
     // In a mount of its own, from which `..` leads nowhere.
     place(mounts::bind(directory)?, FIRST_DESCRIPTOR)?;
     let namespaces = ThreadNameSpaceType::USER

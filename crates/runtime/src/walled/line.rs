@@ -98,6 +98,11 @@ impl Line {
         drop(self.shared.is_greeted.subscribe().wait_for(|is_greeted| *is_greeted).await);
     }
 
+    /// Whether the guest has sent what no guest of Hibernal's would.
+    pub(super) fn is_broken(&self) -> bool {
+        self.shared.orders.lock().is_none()
+    }
+
     fn number(&self) -> u64 {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }

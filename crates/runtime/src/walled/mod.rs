@@ -67,6 +67,7 @@ struct Start {
 struct Facts {
     pid: i32,
     guest: String,
+    machine: String,
     upper: PathBuf,
     limits: Limits,
 }
@@ -93,8 +94,11 @@ trait Kernel: Debug + Send + Sync + 'static {
     /// What an image has to have been made on.
     fn machine(&self, limits: Limits) -> String;
 
+    /// The versions of what `find` has found.
+    fn revision(&self) -> String;
+
     /// Writes to an empty directory. The workload is held, and the guest stays as it is until `proceed`, or longer.
-    async fn dump(&self, init: &Init, directory: &Path, image: &Path) -> Result<()>;
+    async fn dump(&self, init: &Init, cgroup: &Cgroup, directory: &Path, image: &Path) -> Result<()>;
 
     /// After a dump, whether that has ended or not.
     async fn proceed(&self, _directory: &Path) -> Result<()> {
@@ -212,8 +216,13 @@ fn build_jail(
     cgroup.set_limits(kernel.allowance(start.limits), &host.cpus.assign(cgroup.name(), start.limits.cpus))?;
     let jail = Jail::build(inmate, &cgroup, &start.directory)?;
     let guest = start.guest.file_name().unwrap_or_default().to_string_lossy().into();
-    let facts =
-        Facts { pid: jail.pid.as_raw_pid(), guest, upper: start.layers.upper.clone(), limits: start.limits };
+    let facts = Facts {
+        machine: kernel.machine(start.limits),
+        pid: jail.pid.as_raw_pid(),
+        guest,
+        upper: start.layers.upper.clone(),
+        limits: start.limits,
+    };
     fs::write(start.directory.join(FACTS), serde_json::to_vec(&facts)?)?;
     Ok((Walled::new(host, kernel, cgroup, facts, line, false)?, jail))
 }
@@ -285,7 +294,7 @@ impl Runtime for Walls {
     }
 
     fn revision(&self) -> String {
-        format!("{} {}", self.host.guest.display(), self.kernel.isolation())
+        format!("{} {} {}", self.host.guest.display(), self.kernel.isolation(), self.kernel.revision())
     }
 
     async fn adopt(&self) -> Result<Vec<(String, Arc<dyn Instance>)>> {

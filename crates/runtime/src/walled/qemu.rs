@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use super::jail::{Descriptor, FIRST_DESCRIPTOR, Inmate, Shown};
 use super::qmp::Monitor;
 use super::{Kernel, Start, disk, initramfs, line, locate};
+use crate::container::cgroup::Cgroup;
 use crate::container::init::Init;
 use crate::host::Host;
 use crate::{Limits, Mode, Programs};
@@ -37,6 +38,7 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=1 panic=-1 oops=panic reb
 pub(crate) struct Qemu {
     host: Arc<Host>,
     programs: Programs,
+    cpu_model: String,
     found: OnceLock<Found>,
 }
 
@@ -51,7 +53,10 @@ struct Found {
 
 impl Qemu {
     pub(crate) fn new(host: &Arc<Host>, programs: &Programs) -> Self {
-        Self { host: host.clone(), programs: programs.clone(), found: OnceLock::new() }
+        let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        let cpu_model = model.unwrap_or_default().1.trim().into();
+        Self { host: host.clone(), programs: programs.clone(), cpu_model, found: OnceLock::new() }
     }
 
     fn initramfs(&self, has_docker: bool) -> PathBuf {
@@ -183,11 +188,24 @@ impl Kernel for Qemu {
     }
 
     fn machine(&self, limits: Limits) -> String {
-        format!("a VM with {} CPUs and {} MiB", limits.cpus, limits.memory_bytes >> 20)
+        let (Limits { cpus, memory_bytes, .. }, accelerator) = (limits, self.accelerator());
+        // QEMU would restore onto a CPU that lacks features, or whose counter runs at another rate.
+        format!(
+            "a VM with {cpus} CPUs and {} MiB, on {accelerator} of {}",
+            memory_bytes >> 20,
+            self.cpu_model
+        )
+    }
+
+    fn revision(&self) -> String {
+        self.found
+            .get()
+            .map(|found| format!("{} {}", found.version, found.kernel.display()))
+            .unwrap_or_default()
     }
 
     /// The state comes through a pipe, so that the jail holds no file of the pool, and is not charged for its pages.
-    async fn dump(&self, _: &Init, directory: &Path, image: &Path) -> Result<()> {
+    async fn dump(&self, _: &Init, _: &Cgroup, directory: &Path, image: &Path) -> Result<()> {
         let (from, to) = std::io::pipe()?;
         let begin = async move {
             let mut monitor = Monitor::connect(&directory.join(MONITOR)).await?;
@@ -237,7 +255,11 @@ impl Kernel for Qemu {
 
     async fn fit_disk(&self, directory: &Path, upper: &Path, limits: Limits) -> Result<Option<u64>> {
         let upper = upper.to_owned();
-        let size = spawn_blocking(move || disk::grow(&upper, limits.disk_bytes)).await??;
+        // It is never cut, though a resize that was taken back may have left it larger.
+        let grow = move || {
+            disk::grow(&upper, limits.disk_bytes).and_then(|_| Ok(disk::image(&upper).metadata()?.len()))
+        };
+        let size = spawn_blocking(grow).await??;
         let resize = async {
             let mut monitor = Monitor::connect(&directory.join(MONITOR)).await?;
             monitor.call("block_resize", json!({ "device": "disk", "size": size })).await

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest, Take};
 use tokio::net::UnixStream;
 
-use super::jail::with_short_path;
+use super::jail::short_path;
 
 /// All that one connection may bring.
 const MOST_BYTES: u64 = 1 << 20;
@@ -20,10 +20,9 @@ pub(super) struct Monitor(BufReader<Take<UnixStream>>);
 
 impl Monitor {
     pub(super) async fn connect(socket: &Path) -> Result<Self> {
-        let socket =
-            with_short_path(socket, std::os::unix::net::UnixStream::connect).context("cannot reach QEMU")?;
-        socket.set_nonblocking(true)?;
-        let mut monitor = Self(BufReader::new(UnixStream::from_std(socket)?.take(MOST_BYTES)));
+        let (path, _open) = short_path(socket)?;
+        let socket = UnixStream::connect(path).await.context("cannot reach QEMU")?;
+        let mut monitor = Self(BufReader::new(socket.take(MOST_BYTES)));
         monitor.call("qmp_capabilities", json!({})).await.map(|_| monitor)
     }
 

@@ -290,11 +290,8 @@ impl Sandbox {
             save_interval_seconds: record.saving.interval.map(Seconds),
             max_lag_seconds: record.saving.max_lag.map(Seconds),
             leave_out: record.saving.leave_out.clone(),
-            recovery: record.recovery.clone().map(|model::Recovery { at, reason, detail, save }| Recovery {
-                at,
-                reason,
-                detail,
-                save: save.map(Into::into),
+            recovery: record.recovery.clone().map(|model::Recovery { at, reason, detail, save, .. }| {
+                Recovery { at, reason, detail, save: save.map(Into::into) }
             }),
             created_at: record.created_at,
             changed_at: record.changed_at,

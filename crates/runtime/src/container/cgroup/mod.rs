@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
@@ -146,6 +146,18 @@ impl Cgroup {
     /// Moves this process into `work`, for a program that is no sandbox.
     pub(crate) fn join(&self) -> Result<()> {
         self.directories().try_for_each(|top| write(top.join(WORK).join("cgroup.procs"), 0))
+    }
+
+    /// Moves this process beside a jail, where it takes none of that one's memory.
+    pub(crate) fn join_as_visitor(&self) -> Result<()> {
+        self.directories().try_for_each(|top| write(top.join(GUEST).join("cgroup.procs"), 0))
+    }
+
+    pub(crate) fn kill_visitors(&self) {
+        // It fails only for a process that has ended.
+        self.processes(GUEST)
+            .into_iter()
+            .for_each(|pid| _ = rustix::process::kill_process(pid, Signal::KILL));
     }
 
     pub(crate) fn limit_memory(&self, bytes: u64) -> Result<()> {

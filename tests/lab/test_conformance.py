@@ -173,7 +173,6 @@ def test_limits_hold_and_the_disk_can_grow(host: Host, isolation: str) -> None:
 
 def test_every_sleep_keeps_what_it_promises_and_nothing_runs_meanwhile(box: Box) -> None:
     kept, boot = keep_token(box), box.boot_id()
-    stopped = box.out("sleep 600 >/dev/null 2>&1 & kill -STOP $!; echo $!")
     ticker = begin(
         box, "echo begun; while date +%s.%N >>/tmp/ticks; do sleep 0.01; done", timeout_seconds=3600
     )
@@ -191,11 +190,22 @@ def test_every_sleep_keeps_what_it_promises_and_nothing_runs_meanwhile(box: Box)
             for tick in map(float, box.out("cat /tmp/ticks").split())
             if asleep + 0.3 < tick < awake - 0.3
         ] == []
-    assert box.out(f"ps -o stat= {stopped}").startswith("T") and box.output(ticker).code is None
+    assert box.output(ticker).code is None
 
     box.out("echo last >/tmp/word")
     box.pause("stopped")
     assert box.out("cat /tmp/word") == "last" and box.boot_id() != boot and box.info()["recovery"] is None
+
+
+def test_stopped_process_stays_stopped_and_holds_up_no_dump(box: Box, isolation: str) -> None:
+    pid = box.out("sleep 600 >/dev/null 2>&1 & kill -STOP $!; echo $!")
+    until(lambda: box.out(f"ps -o stat= {pid}").startswith("T"))
+    if isolation == "container" and (kernel.CGROUPS / "freezer").exists():
+        with pytest.raises(Refused, match="is stopped, as by Ctrl-Z"):
+            box.pause("hibernated")
+    else:
+        box.pause("hibernated")
+    assert box.out(f"ps -o stat= {pid}").startswith("T")
 
 
 def test_paused_time_does_not_count_toward_a_timeout(box: Box) -> None:

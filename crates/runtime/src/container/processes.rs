@@ -51,6 +51,11 @@ fn share_memory(one: i32, other: i32) -> bool {
     unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0usize, 0usize) == 0 }
 }
 
+/// CRIU would wait for ever to attach to such a process under the freezer of cgroup v1, which also hides its state.
+fn is_stopped(pid: i32) -> bool {
+    std::fs::read(format!("/proc/{pid}/wchan")).is_ok_and(|place| place.starts_with(b"do_signal_stop"))
+}
+
 fn program(pid: i32) -> Option<(u64, u64)> {
     std::fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()))
 }
@@ -64,6 +69,9 @@ pub(super) fn prepare_for_dump(cgroup: &Cgroup, guest: Pid) -> Result<()> {
         // CRIU would spend its whole timeout on finding this out, and could not be interrupted meanwhile.
         if let Some(traced) = all.values().find(|process| process.is_traced) {
             bail!("{:?} is being traced, as by a debugger", traced.name);
+        }
+        if let Some((_, stopped)) = all.iter().find(|(pid, _)| !cgroup.is_v2() && is_stopped(**pid)) {
+            bail!("{:?} is stopped, as by Ctrl-Z", stopped.name);
         }
         if let Some((_, child)) =
             all.iter().find(|(pid, process)| program(**pid).is_some() && share_memory(**pid, process.parent))

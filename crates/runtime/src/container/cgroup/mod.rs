@@ -67,6 +67,10 @@ impl Cgroup {
         &self.name
     }
 
+    pub(crate) fn is_v2(&self) -> bool {
+        self.hierarchies.v2
+    }
+
     /// The top directory in the hierarchy that can freeze.
     pub(crate) fn freezer(&self) -> PathBuf {
         self.hierarchies.directory("freezer").join(&self.name)

@@ -198,7 +198,7 @@ def test_every_sleep_keeps_what_it_promises_and_nothing_runs_meanwhile(box: Box)
 
 
 def test_stopped_process_stays_stopped_and_holds_up_no_dump(box: Box, isolation: str) -> None:
-    pid = box.out("sleep 600 >/dev/null 2>&1 & kill -STOP $!; echo $!")
+    pid = box.output(begin(box, "sleep 600 & kill -STOP $!; echo $!; sleep 601")).stdout.decode().strip()
     until(lambda: box.out(f"ps -o stat= {pid}").startswith("T"))
     if isolation == "container" and (kernel.CGROUPS / "freezer").exists():
         with pytest.raises(Refused, match="is stopped, as by Ctrl-Z"):
@@ -206,6 +206,16 @@ def test_stopped_process_stays_stopped_and_holds_up_no_dump(box: Box, isolation:
     else:
         box.pause("hibernated")
     assert box.out(f"ps -o stat= {pid}").startswith("T")
+
+
+def test_busy_process_tree_does_not_notice_many_pauses(box: Box) -> None:
+    loops = "(while :; do (true | true); done) & (while :; do /bin/true; done) &"
+    script = f"{loops} echo begun; sleep 600 & wait"
+    commands = [begin(box, script), begin(box, script, terminal={"cols": 80, "rows": 24})]
+    for _ in range(20):
+        box.pause()
+        box.out("true")
+    assert [box.output(command).code for command in commands] == [None, None]
 
 
 def test_paused_time_does_not_count_toward_a_timeout(box: Box) -> None:

@@ -17,6 +17,7 @@ use rustix::process::{Gid, Uid, WaitOptions, WaitStatus};
 use serde::{Deserialize, Serialize};
 
 use super::stdio::ChildEnds;
+use crate::walled::hangs_up_on_orphans;
 use crate::worker;
 use hibernal_protocol::accounts::{Accounts, User};
 
@@ -32,6 +33,10 @@ pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> R
     let user = accounts.user(spec.user.as_deref())?;
     let cwd = working_directory(spec, &user)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(io::Error::from)?;
+
+    if hangs_up_on_orphans() {
+        lead_session(spec, &stdio)?;
+    }
 
     let groups = accounts.groups_of(&user);
     let pid = worker::spawn_until_exec(&mut || {
@@ -51,6 +56,25 @@ pub(super) fn run(guest: &UnixStream, spec: &CommandSpec, stdio: ChildEnds) -> R
             Err(_) => return Ok(send(guest, &End)?),
         }
     }
+}
+
+fn lead_session(spec: &CommandSpec, [input, ..]: &ChildEnds) -> io::Result<()> {
+    rustix::process::setsid()?;
+    let terminal = input.as_ref().filter(|_| matches!(spec.input, Input::Terminal(_)));
+    Ok(terminal.into_iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
+}
+
+/// In the shepherd's session, and in the foreground of its terminal.
+fn lead_group(has_terminal: bool) -> io::Result<()> {
+    rustix::process::setpgid(None, None)?;
+    if has_terminal {
+        // SAFETY: neither action runs any code. Taking the foreground would otherwise stop this process.
+        let on_background_use = |action| unsafe { libc::signal(libc::SIGTTOU, action) };
+        on_background_use(libc::SIG_IGN);
+        rustix::termios::tcsetpgrp(rustix::stdio::stdin(), rustix::process::getpid())?;
+        on_background_use(libc::SIG_DFL);
+    }
+    Ok(())
 }
 
 pub(super) fn exit_status(status: WaitStatus) -> ExitStatus {
@@ -87,10 +111,11 @@ fn become_command(
             rustix::fs::fchown(descriptor, Some(uid), None)?;
         }
     }
-    rustix::process::setsid()?;
     let terminal = matches!(spec.input, Input::Terminal(_));
-    if terminal {
-        rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+    if hangs_up_on_orphans() {
+        lead_group(terminal)?;
+    } else {
+        lead_session(spec, stdio)?;
     }
     rustix::thread::set_thread_groups(&groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     rustix::thread::set_thread_gid(gid)?;

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -21,8 +22,16 @@ const WORK: &str = "/sys/fs/cgroup/pids/work";
 const BLOCK_PATIENCE: Duration = Duration::from_millis(100);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 
+static IS_KERNEL: AtomicBool = AtomicBool::new(false);
+
+/// Whether a command's process group has to have a parent in its own session, so that a hold cannot get it hung up on.
+pub(crate) fn hangs_up_on_orphans() -> bool {
+    IS_KERNEL.load(Ordering::Relaxed)
+}
+
 /// Returns the line, which runsc passes as the standard streams.
 pub(super) fn boot() -> io::Result<(File, File)> {
+    IS_KERNEL.store(true, Ordering::Relaxed);
     super::epoll::drop_stale_events();
     // runsc covers an empty /tmp with memory, and what was written there would not be on the disk.
     match rustix::mount::unmount("/tmp", UnmountFlags::empty()) {
@@ -74,9 +83,23 @@ pub(super) fn hold(workers: &Workers) -> io::Result<()> {
     result
 }
 
+/// A group goes on all at once, since gVisor hangs up on an orphaned one whenever a member is reaped while another is stopped.
 pub(super) fn release(workers: &Workers) {
-    if let Some(Hold::Signals(stopped)) = workers.replace_hold(None) {
-        tree::send(stopped.into_iter().rev(), Signal::CONT);
+    let Some(Hold::Signals(stopped)) = workers.replace_hold(None) else { return };
+    let group_of = |pid: Pid| rustix::process::getpgid(Some(pid)).ok().filter(|group| !group.is_init());
+    let held: HashSet<_> = stopped.iter().copied().collect();
+    let others = tree::descendants(Root::Shepherd(Pid::INIT)).into_iter().filter(|pid| !held.contains(pid));
+    let mixed: HashSet<_> = others.filter(|pid| state(*pid) == b'T').filter_map(group_of).collect();
+    let mut steps: Vec<_> =
+        stopped.into_iter().map(|pid| (pid, group_of(pid).filter(|it| !mixed.contains(it)))).collect();
+    let mut seen = HashSet::new();
+    steps.retain(|(_, group)| group.is_none_or(|group| seen.insert(group)));
+    for (pid, group) in steps.into_iter().rev() {
+        // It fails only for those that have ended.
+        _ = match group {
+            Some(group) => rustix::process::kill_process_group(group, Signal::CONT),
+            None => rustix::process::kill_process(pid, Signal::CONT),
+        };
     }
 }
 

@@ -14,6 +14,7 @@ use std::rc::Rc;
 use hibernal_protocol::Isolation;
 use hibernal_protocol::line::Order;
 
+pub(crate) use self::gvisor::hangs_up_on_orphans;
 use crate::Guest;
 use crate::worker::Workers;
 

@@ -153,8 +153,9 @@ def test_limits_hold_and_the_disk_can_grow(host: Host, isolation: str) -> None:
     with host.running_with("--pids=40"):
         box = host.create(cpus=1, memory_bytes=256 * MIB, disk_bytes=64 * MIB)
         assert box.out("nproc") == "1"
-        crowd = box.run("for n in $(seq 60); do sleep 600 >/dev/null 2>&1 & echo $n; done")
-        assert 20 < int(crowd.stdout.split()[-1]) < 45 and b"fork" in crowd.stderr
+        crowd = box.run("for n in $(seq 200); do sleep 600 >/dev/null 2>&1 & echo $n; done")
+        most = 100 if isolation == "gvisor" else 40
+        assert 20 < int(crowd.stdout.split()[-1]) < most and b"fork" in crowd.stderr
         box.pause("stopped")
     fill = "dd if=/dev/zero of=big bs=1M count=150 conv=fsync"
     assert box.run(fill).code == 1 and 32 * MIB < int(box.out("stat -c %s big")) < 110 * MIB

@@ -134,6 +134,8 @@ def test_filling_pool_archives_the_longest_sleeper_first(hosts: Hosts) -> None:
         writer.out(f"head -c {100 * MIB} /dev/zero >>/data; sync; sleep 1")
     assert oldest.state() == ("archived", "pool_full") and newer.state()[0] == "stopped"
     writer.remove(purge=True)
+    # The space comes back in the background, and until then there is no room for the download.
+    until(lambda: host.http.post(f"/api/sandboxes/{oldest.id}/resume").status_code != 507, 120)
     assert oldest.out("wc -c </data") == str(300 * MIB)
 
 

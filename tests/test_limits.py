@@ -96,6 +96,8 @@ def test_number_of_open_commands_has_a_stated_limit(box: Box) -> None:
 def test_metrics_show_what_a_sandbox_uses(sandbox: Sandbox) -> None:
     sandbox.commands.run("head -c 50M /dev/zero >/dev/shm/held; head -c 20M /dev/urandom >stored")
     sandbox.commands.run("while :; do :; done", background=True)
-    sample = until(lambda: [sample for sample in sandbox.get_metrics() if sample.cpu_used_pct > 5])[-1]
+    # One that is being taken just now may be from before the writes.
+    earlier = len(sandbox.get_metrics()) + 1
+    sample = until(lambda: [it for it in sandbox.get_metrics()[earlier:] if it.cpu_used_pct > 5])[-1]
     assert 50 * MIB <= sample.mem_used < 80 * MIB and 20 * MIB <= sample.disk_used < 40 * MIB
     assert (sample.cpu_count, sample.mem_total) == (2, 1024 * MIB)

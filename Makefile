@@ -52,12 +52,13 @@ test-inputs: $(BASE) target/busybox tests/js/node_modules target/langgraph targe
 lane-%:
 	$(ISOLATED) $(VENV)/bin/pytest --lane $*/2 -m "not long"
 
-lint: install-test $(WHEEL)
+lint: install-test $(WHEEL) target/tsc/installed
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	target/tsc/node_modules/.bin/tsc --project crates/api/console
 
 bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(CLUSTER) $(ISOLATIONS) image
 	$(ISOLATED) env BUILD=release PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
@@ -123,6 +124,11 @@ target/osb: | install-test
 	python3 -m venv $@.d
 	$@.d/bin/pip install --quiet opensandbox-cli==1.1.1 opensandbox==1.3.0
 	ln -s osb.d/bin/osb $@
+
+# It only checks the console's types. Nothing is built with it.
+target/tsc/installed: | install-test
+	npm install --prefix $(@D) --no-audit --no-fund typescript@7.1.2
+	@touch $@
 
 tests/js/node_modules: tests/js/package.json | install-test
 	cd tests/js && npm install --no-package-lock --no-audit --no-fund

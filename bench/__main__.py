@@ -19,6 +19,7 @@ from . import (
     isolations,
     lag,
     lifecycle,
+    meters,
     network,
     opensandbox,
     operations,
@@ -82,6 +83,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "interpreter": lambda scratch, stack: templates.measure_interpreter(scratch, alone(scratch, stack)),
     "waking": lambda *place: waking.measure(Native(alone(*place))),
     "sleepers": lambda *place: sleepers.measure(alone(*place)),
+    "meters": lambda *place: meters.measure(alone(*place)),
     "network": lambda scratch, stack: network.measure(
         stack.enter_context(closing(World(scratch))), alone(scratch, stack), stack
     ),

@@ -10,7 +10,7 @@ criu) packages=(
     libbsd-dev libcap-dev libnet1-dev libnftables-dev libnl-3-dev libprotobuf-c-dev libprotobuf-dev pkg-config
     protobuf-c-compiler protobuf-compiler uuid-dev
 ) ;;
-test) packages=(e2fsprogs git iproute2 iptables openssl procps python3-venv xz-utils) ;;
+test) packages=(chromium e2fsprogs git iproute2 iptables openssl procps python3-venv xz-utils) ;;
 image) packages=(umoci) ;;
 lab) packages=(conntrack kmod qemu-system-x86) ;;
 bench) packages=(iptables) ;;

@@ -21,6 +21,7 @@ NEEDS = {
         GET /api/sandboxes, GET @, GET @/events, GET @/events/stream, GET @/metrics, GET @/ports/{port},
         GET @/saves, GET @/network, GET @/descendants, GET /api/secrets, GET /api/secrets/{secret},
         GET /api/snapshots, GET /api/snapshots/{name}, GET /api/teams, GET /api/teams/{team},
+        GET /api/usage, POST /api/cost, GET /api/overview,
         GET /api/templates, GET /api/builds, GET /api/builds/{build}, GET /api/volumes,
         GET /api/volumes/{name}, GET /api/volumes/{name}/saves,
         GET /sandboxes, GET /v2/sandboxes, GET /sandboxes/{id}, GET /sandboxes/{id}/metrics,

@@ -177,3 +177,18 @@ def test_drill_that_is_interrupted_removes_what_it_made(server: Server, box: Box
         until(lambda: len(server.list(state="frozen")) == 4)
         running.send_signal(signal.SIGINT)
     assert running.returncode == 1 and [it["id"] for it in server.list(state=EVERY_STATE)] == [box.id]
+
+
+def test_cost_is_the_third_condition(server: Server, tmp_path: Path) -> None:
+    (card := tmp_path / "card.toml").write_text(
+        "cpu_core_second = 1\nmemory_gib_second = 2\nstorage_gib_month = 0"
+    )
+    flags = ["drill", "--runs=2", "--case=pause", "--disk-size=64KiB", "--idle=1s", f"--rates={card}"]
+    report = json.loads(server.cli(*flags, "--json", "--budget-cost=10000").stdout)
+    assert report["conditions"] == {"recovery": True, "speed": True, "cost": True}
+    # 2 vCPUs and 1 GiB, for all but the pause.
+    costs = [4 * (trial["lifetime_seconds"] - 1) for trial in report["cases"][0]["trials"]]
+    assert report["cases"][0]["cost_per_successful_task"] == pytest.approx(sum(costs) / 2) and min(costs) > 0
+    done = server.cli(*flags, "--budget-cost=0.001", check=False)
+    assert done.returncode == 1 and b"Recovery passed, speed passed, cost failed" in done.stdout
+    assert b"and the budget is 0.001" in done.stderr

@@ -1,9 +1,10 @@
-//! Hibernal over HTTP: the native API, those of E2B and OpenSandbox, MCP, and sandboxes' ports.
+//! Hibernal over HTTP: the native API, those of E2B and OpenSandbox, MCP, the console, and sandboxes' ports.
 //! Everything here translates; the rules are the engine's.
 
 mod access;
 mod body;
 mod cluster;
+mod console;
 mod download;
 mod e2b;
 mod extract;

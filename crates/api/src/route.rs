@@ -14,7 +14,7 @@ use crate::access::Pass;
 use crate::body::{answer_until_lapse, until_lapse};
 use crate::cluster::Forwarder;
 use crate::extract::header;
-use crate::{App, e2b, mcp, native, opensandbox};
+use crate::{App, console, e2b, mcp, native, opensandbox};
 
 const POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-popups allow-scripts";
 /// By these a reply changes how a browser treats its whole origin.
@@ -86,6 +86,11 @@ impl Routes {
         }
         let (named, own) = (by_headers(&request), header(request.headers(), HOST).and_then(by_host));
         let target = named.or(own.clone());
+        if target.is_none()
+            && let Some(page) = console::answer(&request)
+        {
+            return page;
+        }
         let has_own_origin = target.as_ref().is_some_and(|it| it.port != e2b::ENVD_PORT) && target == own;
         request.extensions_mut().insert(peer);
         request.extensions_mut().insert(pass.clone());

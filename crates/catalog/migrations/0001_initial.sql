@@ -15,9 +15,11 @@ CREATE TABLE team_events (
     PRIMARY KEY (team, sequence)
 );
 
+-- `seen_at` is when its sandboxes' processes were last known to be there.
 CREATE TABLE nodes (
     id TEXT PRIMARY KEY,
-    boot_id TEXT NOT NULL
+    boot_id TEXT NOT NULL,
+    seen_at BIGINT NOT NULL DEFAULT 0
 );
 
 -- Only in PostgreSQL: how often a node has started, which tells its processes apart, and how often it has committed.
@@ -204,6 +206,8 @@ CREATE TABLE snapshots (
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
     footprint BIGINT NOT NULL,
+    files BIGINT NOT NULL,
+    image BIGINT NOT NULL,
     request_key TEXT,
     record TEXT NOT NULL,
     UNIQUE (team, name)
@@ -214,6 +218,33 @@ CREATE INDEX snapshots_by_node ON snapshots (node);
 CREATE INDEX snapshots_by_sandbox ON snapshots (sandbox);
 CREATE INDEX snapshots_by_template ON snapshots (template);
 CREATE INDEX snapshots_by_expiry ON snapshots (node, expires_at) WHERE expires_at IS NOT NULL;
+
+-- One for each sandbox that there has ever been. `ended_at` is the greatest integer while anything of it is left.
+CREATE TABLE meters (
+    sandbox TEXT PRIMARY KEY,
+    team TEXT NOT NULL,
+    began_at BIGINT NOT NULL,
+    read_at BIGINT NOT NULL,
+    ended_at BIGINT NOT NULL,
+    labels TEXT NOT NULL,
+    reading TEXT NOT NULL,
+    gauges TEXT NOT NULL,
+    metadata TEXT NOT NULL
+);
+CREATE INDEX meters_by_end ON meters (team, ended_at);
+
+-- A meter's last reading in each hour in which it had an entry.
+CREATE TABLE readings (
+    sandbox TEXT NOT NULL,
+    hour BIGINT NOT NULL,
+    team TEXT NOT NULL,
+    read_at BIGINT NOT NULL,
+    is_saved BIGINT NOT NULL,
+    reading TEXT NOT NULL,
+    PRIMARY KEY (sandbox, hour)
+);
+CREATE INDEX readings_by_hour ON readings (team, hour, sandbox);
+CREATE INDEX readings_unsaved ON readings (hour, team) WHERE is_saved = 0;
 
 -- The only subvolumes that a server may delete: those being prepared, and those whose owner was purged.
 CREATE TABLE disposable_subvolumes (

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::to_string as json;
-use sqlx::{AnyConnection, query};
+use sqlx::{AnyConnection, query, query_scalar};
 
+use crate::meters::count_snapshots;
 use crate::model::{
     Command, CommandId, Event, KeptOutput, Metadata, NodeId, Outcome, Sandbox, SandboxId, Snapshot,
     SnapshotId, State, SubvolumeId, Template, Volume, VolumeId,
 };
-use crate::{ClusterChange, OperationChange, Result, TeamChange, TemplateChange};
+use crate::{ClusterChange, MeterChange, OperationChange, Result, TeamChange, TemplateChange};
 
 #[derive(Debug)]
 pub enum Change {
@@ -23,6 +24,7 @@ pub enum Change {
     AddTemplate(Box<Template>),
     Templates(TemplateChange),
     Teams(TeamChange),
+    Meters(MeterChange),
     PutVolume(Volume),
     DeleteVolume(VolumeId),
     AddSandbox(Arc<Sandbox>),
@@ -113,6 +115,7 @@ impl Change {
             Self::Templates(change) => return change.apply(db).await,
             Self::Cluster(change) => return change.apply(db).await,
             Self::Teams(change) => return change.apply(db).await,
+            Self::Meters(change) => return change.apply(db).await,
             Self::PutVolume(volume) => query(
                 "INSERT INTO volumes (id, team, name, record, node) VALUES ($1, $2, $3, $4, $5)
                  ON CONFLICT (id) DO UPDATE SET node = excluded.node, name = excluded.name, record = excluded.record",
@@ -121,7 +124,7 @@ impl Change {
             .bind(volume.team.as_str())
             .bind(&volume.name)
             .bind(json(volume)?)
-.bind(volume.node.as_str()),
+            .bind(volume.node.as_str()),
             Self::DeleteVolume(id) => query("DELETE FROM volumes WHERE id = $1").bind(id.as_str()),
             Self::AddSandbox(sandbox) => return add_sandbox(db, sandbox).await,
             Self::IndexMetadata(id, metadata) => {
@@ -193,23 +196,8 @@ impl Change {
                 query("DELETE FROM commands WHERE sandbox = $1").bind(id.as_str()).execute(&mut *db).await?;
                 query("DELETE FROM events WHERE sandbox = $1 AND sequence < (SELECT MAX(sequence) FROM events WHERE sandbox = $1)").bind(id.as_str())
             }
-            Self::AddSnapshot(snapshot) => query(
-                "INSERT INTO snapshots
-                 (id, team, node, name, sandbox, template, created_at, expires_at, record, footprint, request_key)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-            )
-            .bind(snapshot.id.as_str())
-            .bind(snapshot.team.as_str())
-            .bind(snapshot.node.as_str())
-            .bind(snapshot.name.as_deref())
-            .bind(snapshot.sandbox.as_str())
-            .bind(snapshot.template.column())
-            .bind(snapshot.created_at.as_microsecond())
-            .bind(snapshot.expires_at.map(|at| at.as_microsecond()))
-            .bind(json(snapshot)?)
-            .bind(snapshot.footprint.0 as i64)
-            .bind(snapshot.request.as_ref().map(|request| request.key.as_str())),
-            Self::DeleteSnapshot(id) => query("DELETE FROM snapshots WHERE id = $1").bind(id.as_str()),
+            Self::AddSnapshot(snapshot) => return add_snapshot(db, snapshot).await,
+            Self::DeleteSnapshot(id) => return delete_snapshot(db, id).await,
             Self::MarkDisposable(node, id) => {
                 query("INSERT INTO disposable_subvolumes (node, id) VALUES ($1, $2) ON CONFLICT DO NOTHING")
                     .bind(node.as_str())
@@ -302,4 +290,36 @@ async fn add_sandbox(db: &mut AnyConnection, sandbox: &Sandbox) -> Result<()> {
         insert.bind(volume.as_str()).bind(sandbox.id.as_str()).execute(&mut *db).await?;
     }
     Ok(())
+}
+
+async fn add_snapshot(db: &mut AnyConnection, snapshot: &Snapshot) -> Result<()> {
+    query(
+        "INSERT INTO snapshots
+         (id, team, node, name, sandbox, template, created_at, expires_at, record, footprint, request_key, files, image)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
+    )
+    .bind(snapshot.id.as_str())
+    .bind(snapshot.team.as_str())
+    .bind(snapshot.node.as_str())
+    .bind(snapshot.name.as_deref())
+    .bind(snapshot.sandbox.as_str())
+    .bind(snapshot.template.column())
+    .bind(snapshot.created_at.as_microsecond())
+    .bind(snapshot.expires_at.map(|at| at.as_microsecond()))
+    .bind(json(snapshot)?)
+    .bind(snapshot.footprint.0 as i64)
+    .bind(snapshot.request.as_ref().map(|request| request.key.as_str()))
+    .bind(snapshot.files.0 as i64)
+    .bind(snapshot.memory.as_ref().map_or(0, |image| image.size.0 as i64))
+    .execute(&mut *db)
+    .await?;
+    count_snapshots(db, &snapshot.sandbox).await
+}
+
+async fn delete_snapshot(db: &mut AnyConnection, id: &SnapshotId) -> Result<()> {
+    let delete = query_scalar("DELETE FROM snapshots WHERE id = $1 RETURNING sandbox").bind(id.as_str());
+    match delete.fetch_all(&mut *db).await?.pop() {
+        Some(sandbox) => count_snapshots(db, &SandboxId(sandbox)).await,
+        None => Ok(()),
+    }
 }

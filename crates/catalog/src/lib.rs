@@ -4,6 +4,7 @@
 mod change;
 mod cluster;
 mod error;
+mod meters;
 mod migrations;
 pub mod model;
 mod operations;
@@ -16,6 +17,7 @@ mod sqlite;
 mod teams;
 mod templates;
 mod transfer;
+mod usage;
 mod volumes;
 mod writer;
 
@@ -27,6 +29,7 @@ use jiff::Timestamp;
 pub use self::change::{Change, Mark};
 pub use self::cluster::{ClusterChange, Holdings};
 pub use self::error::{Error, Result};
+pub use self::meters::MeterChange;
 pub use self::operations::OperationChange;
 pub use self::outage::as_a_whole;
 pub use self::postgres::Database;
@@ -35,6 +38,7 @@ use self::reader::Reader;
 pub use self::teams::TeamChange;
 pub use self::templates::TemplateChange;
 pub use self::transfer::move_to;
+pub use self::usage::{Among, Metered, Period};
 pub use self::writer::Survives;
 use self::writer::Writer;
 

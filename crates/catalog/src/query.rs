@@ -21,6 +21,8 @@ pub struct Filter {
     /// All pairs must match.
     pub metadata: Vec<(String, String)>,
     pub template: Option<String>,
+    /// Part of the id, name or template, or of a metadata value. The case of ASCII letters does not count.
+    pub search: Option<String>,
     pub created_from: Option<Timestamp>,
     pub oldest_first: bool,
     pub after: Option<Cursor>,
@@ -105,6 +107,13 @@ impl Catalog {
                 key + 1
             );
         }
+        if filter.search.is_some() {
+            let like = format!(r"LIKE LOWER(${}) ESCAPE '\'", 7 + 2 * filter.metadata.len());
+            sql += &format!(
+                " AND (id {like} OR LOWER(name) {like} OR LOWER(template_name) {like}
+                 OR EXISTS (SELECT 1 FROM sandbox_metadata WHERE sandbox = id AND LOWER(value) {like}))"
+            );
+        }
         sql += &format!(" ORDER BY created_at {order}, id {order} LIMIT $6");
 
         let mut query = query_scalar(AssertSqlSafe(sql))
@@ -116,6 +125,10 @@ impl Catalog {
             .bind(i64::from(limit));
         for (key, value) in &filter.metadata {
             query = query.bind(key).bind(value);
+        }
+        if let Some(text) = &filter.search {
+            query = query
+                .bind(format!("%{}%", text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_")));
         }
         parse(query.fetch_all(&self.reader).await?)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt, TryFutureExt};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use sqlx::any::{AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
 use sqlx::pool::PoolConnection;
 use sqlx::{Any, AnyPool, Either, Execute, Executor, SqlStr};
@@ -41,6 +41,30 @@ impl Reader {
                 result => return result,
             }
         }
+    }
+
+    /// For more rows than should be in memory at once.
+    pub(crate) async fn each<'q>(
+        &self,
+        query: impl Execute<'q, Any> + 'q,
+        mut visit: impl FnMut(AnyRow) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let mut connection = self.connection().await?;
+        let read = async {
+            let mut rows = connection.fetch(query);
+            while let Some(row) = rows.try_next().await? {
+                if let Err(error) = visit(row) {
+                    return Ok(Err(error));
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+            Ok(Ok(()))
+        };
+        let result = self.unless_away(read).await;
+        if matches!(result, Err(sqlx::Error::Io(_))) {
+            drop(connection.detach());
+        }
+        result?
     }
 
     async fn rows<'q>(&self, query: impl Execute<'q, Any> + 'q) -> sqlx::Result<Vec<AnyRow>> {

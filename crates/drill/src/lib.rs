@@ -9,6 +9,7 @@ mod opensandbox;
 mod provider;
 mod report;
 mod shell;
+mod tariff;
 mod trial;
 
 use std::sync::Mutex;
@@ -25,8 +26,9 @@ pub use self::e2b::E2b;
 pub use self::fixture::Fixture;
 pub use self::opensandbox::OpenSandbox;
 pub use self::provider::Provider;
-pub use self::report::{Budgets, CaseReport, Report, Spread};
+pub use self::report::{Budgets, CaseReport, Conditions, Report, Spread};
 pub use self::shell::Commands;
+pub use self::tariff::Tariff;
 use self::trial::{Outcome, Trial};
 
 const RETRY: Duration = Duration::from_millis(250);
@@ -60,6 +62,7 @@ pub struct Drill<P> {
     /// Kills the server or its host, and brings it back.
     pub crash_command: Option<String>,
     pub budgets: Budgets,
+    pub tariff: Option<Tariff>,
     /// Ends the drill early. It still removes what it has made.
     pub cancelled: CancellationToken,
     /// Those that have been made and not yet removed.
@@ -83,7 +86,7 @@ impl<P: Provider> Drill<P> {
             };
             results.push((case, outcomes));
         }
-        Report::new(self.runs, &results, self.budgets, self.remove_the_rest().await)
+        Report::new(self.runs, &results, self.budgets, self.tariff.as_ref(), self.remove_the_rest().await)
     }
 
     /// A crash hits every sandbox at once, so these go in batches.
@@ -93,7 +96,7 @@ impl<P: Provider> Drill<P> {
             let count = self.concurrency.min(self.runs - outcomes.len());
             let trials = join_all((0..count).map(|_| self.prepare(Case::HostLoss))).await;
             // Nobody's host is killed for nothing.
-            let is_worth_it = trials.iter().any(|(_, trial)| matches!(trial, Some(Ok(_))))
+            let is_worth_it = trials.iter().any(|(_, _, trial)| matches!(trial, Some(Ok(_))))
                 && !self.cancelled.is_cancelled();
             self.has_crashed.fetch_or(is_worth_it, Ordering::Relaxed);
             let crashed = match self.crash_command.as_ref().filter(|_| is_worth_it) {
@@ -104,9 +107,9 @@ impl<P: Provider> Drill<P> {
                     .map_err(|error| format!("{error:#}")),
                 None => Ok(()),
             };
-            let finishes = trials.into_iter().map(|(id, trial)| {
+            let finishes = trials.into_iter().map(|(began, id, trial)| {
                 let crashed = crashed.clone().map_err(anyhow::Error::msg).context("the crash command failed");
-                self.finish((id, trial.map(|trial| crashed.and(trial))))
+                self.finish((began, id, trial.map(|trial| crashed.and(trial))))
             });
             outcomes.extend(join_all(finishes).await.into_iter().flatten().inspect(&note));
             if crashed.is_err() {
@@ -118,18 +121,27 @@ impl<P: Provider> Drill<P> {
 
     /// Cancelling does not give up a create, since its sandbox could then not be removed.
     async fn prepare(&self, case: Case) -> Prepared<'_, P> {
+        let began = Instant::now();
         match self.patiently(self.provider.create()).await.context("cannot create a sandbox") {
-            Err(error) => (None, Some(Err(error))),
+            Err(error) => (began, None, Some(Err(error))),
             Ok(id) => {
                 self.made().push(id.clone());
-                (Some(id.clone()), self.cancelled.run_until_cancelled(Trial::prepare(self, id, case)).await)
+                (
+                    began,
+                    Some(id.clone()),
+                    self.cancelled.run_until_cancelled(Trial::prepare(self, id, case)).await,
+                )
             }
         }
     }
 
-    async fn finish(&self, (id, trial): Prepared<'_, P>) -> Option<Outcome> {
+    async fn finish(&self, (began, id, trial): Prepared<'_, P>) -> Option<Outcome> {
+        let (was_made, mut paused) = (id.is_some(), Duration::ZERO);
         let outcome = match trial {
-            Some(Ok(trial)) => self.cancelled.run_until_cancelled(trial.recover()).await,
+            Some(Ok(trial)) => {
+                paused = trial.paused;
+                self.cancelled.run_until_cancelled(trial.recover()).await
+            }
             Some(Err(error)) => Some(Outcome::failed(&error)),
             None => None,
         };
@@ -138,7 +150,9 @@ impl<P: Provider> Drill<P> {
         {
             self.made().retain(|other| *other != id);
         }
-        outcome
+        let lifetime = if was_made { began.elapsed() } else { Duration::ZERO };
+        let cost = self.tariff.as_ref().map(|tariff| tariff.price(lifetime, paused));
+        outcome.map(|outcome| Outcome { lifetime_seconds: lifetime.as_secs_f64(), cost, ..outcome })
     }
 
     pub fn made(&self) -> std::sync::MutexGuard<'_, Vec<String>> {
@@ -182,5 +196,5 @@ impl<P: Provider> Drill<P> {
     }
 }
 
-/// The sandbox if one was made, and its trial unless the drill was cancelled.
-type Prepared<'a, P> = (Option<String>, Option<Result<Trial<'a, P>>>);
+/// When it began, the sandbox if one was made, and its trial unless the drill was cancelled.
+type Prepared<'a, P> = (Instant, Option<String>, Option<Result<Trial<'a, P>>>);

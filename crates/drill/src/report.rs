@@ -3,26 +3,42 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hibernal_cost::plain;
 use serde::Serialize;
 
-use crate::Case;
 use crate::trial::Outcome;
+use crate::{Case, Tariff};
 
-/// Each is for the 95th percentile of every case.
+/// Each holds for every case, and the times for its 95th percentile.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Budgets {
     pub api_reply: Option<Duration>,
     pub runtime_ready: Option<Duration>,
     pub task_complete: Option<Duration>,
+    /// For each successful task.
+    pub cost: Option<f64>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub passed: bool,
+    pub conditions: Conditions,
+    /// The rate card's.
+    pub currency: Option<String>,
     pub runs: usize,
     pub cases: Vec<CaseReport>,
     /// Sandboxes that could not be removed, and why.
     pub left_behind: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Conditions {
+    /// Every trial has passed.
+    pub recovery: bool,
+    /// No time is over its budget.
+    pub speed: bool,
+    /// Every case has a cost for each successful task, within any budget. Absent without a rate card.
+    pub cost: Option<bool>,
 }
 
 #[derive(Debug, Serialize)]
@@ -36,9 +52,13 @@ pub struct CaseReport {
     pub api_reply_ms: Option<Spread>,
     pub runtime_ready_ms: Option<Spread>,
     pub task_complete_ms: Option<Spread>,
+    /// That of all trials, over those that passed.
+    pub cost_per_successful_task: Option<f64>,
     /// How often each failure came.
     pub failures: BTreeMap<String, usize>,
     pub over_budget: Vec<String>,
+    #[serde(skip)]
+    is_slow: bool,
     trials: Vec<Outcome>,
 }
 
@@ -76,17 +96,29 @@ impl CaseReport {
             );
             Some(spread)
         };
+        let api_reply_ms = spread("the API's reply", budgets.api_reply, |trial| trial.api_reply_ms);
+        let runtime_ready_ms = spread("getting ready", budgets.runtime_ready, |trial| trial.runtime_ready_ms);
+        let task_complete_ms =
+            spread("completing the task", budgets.task_complete, |trial| trial.task_complete_ms);
+        let (passed, is_slow) = (count(|trial| trial.failure.is_none()), !over_budget.is_empty());
+        let spent: Option<f64> = trials.iter().map(|trial| trial.cost).sum();
+        let cost = spent.filter(|_| passed > 0).map(|spent| spent / passed as f64);
+        over_budget.extend(cost.zip(budgets.cost).filter(|(cost, budget)| cost > budget).map(
+            |(cost, budget)| {
+                format!("a successful task cost {}, and the budget is {}", plain(cost), plain(budget))
+            },
+        ));
         Self {
             case,
-            passed: count(|trial| trial.failure.is_none()),
+            passed,
+            is_slow,
+            cost_per_successful_task: cost,
             failed: count(|trial| trial.failure.is_some()),
             memory_kept: count(|trial| trial.memory_kept == Some(true)),
             outcome_unknown: count(|trial| trial.outcome_unknown),
-            api_reply_ms: spread("the API's reply", budgets.api_reply, |trial| trial.api_reply_ms),
-            runtime_ready_ms: spread("getting ready", budgets.runtime_ready, |trial| trial.runtime_ready_ms),
-            task_complete_ms: spread("completing the task", budgets.task_complete, |trial| {
-                trial.task_complete_ms
-            }),
+            api_reply_ms,
+            runtime_ready_ms,
+            task_complete_ms,
             failures,
             over_budget,
             trials: trials.into(),
@@ -99,12 +131,23 @@ impl Report {
         runs: usize,
         results: &[(Case, Vec<Outcome>)],
         budgets: Budgets,
+        tariff: Option<&Tariff>,
         left_behind: Vec<String>,
     ) -> Self {
         let cases: Vec<_> =
             results.iter().map(|(case, trials)| CaseReport::new(*case, trials, budgets)).collect();
+        let is_cheap = |cost| budgets.cost.is_none_or(|budget| cost <= budget);
+        let conditions = Conditions {
+            recovery: cases.iter().all(|case| case.passed == runs),
+            speed: !cases.iter().any(|case| case.is_slow),
+            cost: tariff
+                .map(|_| cases.iter().all(|case| case.cost_per_successful_task.is_some_and(is_cheap))),
+        };
         let passed = left_behind.is_empty()
-            && cases.iter().all(|case| case.passed == runs && case.over_budget.is_empty());
-        Self { passed, runs, cases, left_behind }
+            && conditions.recovery
+            && conditions.speed
+            && conditions.cost != Some(false);
+        let currency = tariff.map(|tariff| tariff.card.currency.clone());
+        Self { passed, conditions, currency, runs, cases, left_behind }
     }
 }

@@ -1,7 +1,7 @@
 //! One sandbox through one case.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -25,6 +25,9 @@ pub(crate) struct Outcome {
     pub(crate) effects: Option<usize>,
     /// Whether the provider has said that it could not tell if the tool had run.
     pub(crate) outcome_unknown: bool,
+    /// From the request to create the sandbox to the answer to its removal.
+    pub(crate) lifetime_seconds: f64,
+    pub(crate) cost: Option<f64>,
 }
 
 impl Outcome {
@@ -42,13 +45,14 @@ pub(crate) struct Trial<'a, P> {
     credential: String,
     effects: BTreeSet<String>,
     outcome: Outcome,
+    pub(crate) paused: Duration,
 }
 
 impl<'a, P: Provider> Trial<'a, P> {
     /// Up to and including the failure, unless that is the host's.
     pub(crate) async fn prepare(drill: &'a Drill<P>, id: String, case: Case) -> Result<Self> {
-        let (hashes, token, credential, effects, outcome) = Default::default();
-        let mut trial = Self { drill, id, case, hashes, token, credential, effects, outcome };
+        let (hashes, token, credential, effects, outcome, paused) = Default::default();
+        let mut trial = Self { drill, id, case, hashes, token, credential, effects, outcome, paused };
         trial.set_up().await.context("cannot set the sandbox up")?;
         trial.interrupt().await.context("cannot interrupt the work")?;
         Ok(trial)
@@ -122,6 +126,7 @@ impl<'a, P: Provider> Trial<'a, P> {
             Case::Reconnect | Case::HostLoss => return Ok(()),
         }
         tokio::time::sleep(drill.idle).await;
+        self.paused = drill.idle;
         Ok(())
     }
 

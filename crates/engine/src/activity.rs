@@ -1,8 +1,10 @@
 //! What keeps a sandbox awake.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hibernal_protocol::{CommandInfo, MAX_OPEN_COMMANDS};
 use hibernal_runtime::Usage;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -46,6 +48,23 @@ struct Ledger {
     requests: usize,
     last: Option<(Timestamp, Cause)>,
     sample: Option<(Instant, Usage)>,
+    is_running: bool,
+    /// The pids of those that are under way, but for services.
+    commands: HashSet<u32>,
+    /// How long it has run with a request or a command under way, up to `counted_at`.
+    busy: Duration,
+    counted_at: Option<Instant>,
+}
+
+impl Ledger {
+    /// Call it before anything changes that `busy` depends on.
+    fn count(&mut self) -> &mut Self {
+        let now = Instant::now();
+        let is_busy = self.is_running && (self.requests > 0 || !self.commands.is_empty());
+        self.busy +=
+            self.counted_at.replace(now).filter(|_| is_busy).map_or(Duration::ZERO, |then| now - then);
+        self
+    }
 }
 
 /// Counts as a request in flight until it is dropped.
@@ -55,14 +74,37 @@ pub(crate) struct Busy(Arc<Activity>);
 impl Drop for Busy {
     fn drop(&mut self) {
         self.0.note(Timestamp::now(), Cause::Request);
-        self.0.0.lock().requests -= 1;
+        self.0.0.lock().count().requests -= 1;
     }
 }
 
 impl Activity {
     pub(crate) fn begin_request(self: &Arc<Self>) -> Busy {
-        self.0.lock().requests += 1;
+        self.0.lock().count().requests += 1;
         Busy(self.clone())
+    }
+
+    pub(crate) fn note_state(&self, state: State) {
+        let mut ledger = self.0.lock();
+        ledger.count().is_running = state == State::Running;
+        if !state.has_processes() {
+            ledger.commands = HashSet::new();
+        }
+    }
+
+    pub(crate) fn note_command(&self, info: &CommandInfo) {
+        let mut ledger = self.0.lock();
+        let commands = &mut ledger.count().commands;
+        if info.exit.is_some() {
+            commands.remove(&info.pid);
+        } else if info.service.is_none() && commands.len() < MAX_OPEN_COMMANDS {
+            commands.insert(info.pid);
+        }
+    }
+
+    /// The time spent on requests and commands since this was last asked.
+    pub(crate) fn take_busy(&self) -> Duration {
+        std::mem::take(&mut self.0.lock().count().busy)
     }
 
     pub(crate) fn note(&self, at: Timestamp, cause: Cause) {
@@ -94,10 +136,15 @@ impl Activity {
 /// Notes traffic and CPU use since the last sample, if that is at least `period` old.
 pub(crate) fn sample(cell: &Cell, period: Duration) {
     let (activity, now) = (&cell.activity, Instant::now());
-    if activity.0.lock().sample.is_some_and(|(then, _)| now - then < period) {
+    let last = activity.0.lock().sample;
+    if last.is_some_and(|(then, _)| now - then < period) {
         return;
     }
-    let Some(usage) = cell.live().and_then(|live| live.instance.usage().ok()) else { return };
+    let Some(live) = cell.live() else { return };
+    // Traffic that no process has run for is not its doing.
+    let same =
+        last.map(|(_, it)| it).filter(|it| live.instance.cpu_time().is_ok_and(|now| now == it.cpu_time));
+    let Some(usage) = same.or_else(|| live.instance.usage().ok()) else { return };
     let Some((then, before)) = activity.0.lock().sample.replace((now, usage)) else { return };
     if usage.network_bytes != before.network_bytes {
         activity.note(Timestamp::now(), Cause::Network);

@@ -401,6 +401,7 @@ impl Engine {
             isolation: unclaimed.plan.shape.isolation,
             mounts: seed.mounts,
             disk: unclaimed.plan.disk,
+            shared: seed.files,
             memory: None,
             dump_failure: None,
             state: State::Running,
@@ -464,6 +465,7 @@ impl Engine {
             drop(place);
             let mut changes = vec![
                 Change::AddSandbox(record.clone()),
+                Change::meter_record(&record),
                 Change::UnmarkDisposable(self.node.clone(), record.disk),
                 Change::AddEvent { sandbox: record.id.clone(), event },
             ];

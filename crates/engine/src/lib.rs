@@ -25,7 +25,7 @@ mod isolation;
 mod janitor;
 mod keys;
 mod locks;
-mod metrics;
+mod meters;
 mod mounts;
 mod registry;
 mod requests;
@@ -48,6 +48,7 @@ use std::time::Duration;
 
 use hibernal_catalog::Catalog;
 pub use hibernal_catalog::{Cursor, Database, Filter, model};
+pub use hibernal_cost as cost;
 use hibernal_disk::Pool;
 pub use hibernal_disk::{Attributes, Diff, Difference, Facts};
 pub use hibernal_image as image;
@@ -75,7 +76,7 @@ pub use self::egress::{
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::handover::once_released;
 pub use self::import::Placement;
-pub use self::metrics::Sample;
+pub use self::meters::{Costs, Grouping, Idler, SETUP_VARIABLE, Sample, Scope, Tab, UsageReport, UsageRow};
 use self::model::{NodeId, Size};
 pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
@@ -89,6 +90,7 @@ pub use self::teams::{
 pub use self::volumes::{NewVolume, Volume};
 
 const OUTAGE_RETRY: Duration = Duration::from_millis(500);
+const MAX_SEARCH: usize = 256;
 
 #[derive(Debug)]
 pub struct Engine {
@@ -126,6 +128,7 @@ pub struct Engine {
     /// Held from checking the host's limit on running sandboxes until what was admitted counts. It is taken after the
     /// lock on a team's quota.
     placing: tokio::sync::Mutex<()>,
+    reporting: tokio::sync::Mutex<()>,
     /// Subvolume ids that are marked disposable and not yet in use.
     reserved: tokio::sync::Mutex<Vec<model::SubvolumeId>>,
     hibernation: tokio::sync::OnceCell<std::result::Result<String, String>>,
@@ -225,9 +228,17 @@ impl Engine {
     pub async fn list(&self, caller: &Caller, filter: &Filter, limit: u32) -> Result<Page<model::Sandbox>> {
         admission::check_page(limit)?;
         admission::check_metadata(filter.metadata.iter().map(|(key, value)| (key, value)))?;
+        admission::require(filter.search.as_ref().is_none_or(|text| text.len() <= MAX_SEARCH), || {
+            format!("a search has at most {MAX_SEARCH} bytes")
+        })?;
         let mut records = self.catalog.sandboxes(&caller.team, filter, limit + 1).await?;
         records.iter_mut().for_each(|record| caller.redact(record));
         Ok(Page::of(records, limit, Cursor::after))
+    }
+
+    /// How many of the caller's sandboxes are in each state.
+    pub async fn count_by_state(&self, caller: &Caller) -> Result<Vec<(String, i64)>> {
+        Ok(self.catalog.count_by_state(&caller.team).await?)
     }
 
     pub async fn status(self: &Arc<Self>, caller: &Caller) -> Result<Status> {
@@ -248,7 +259,7 @@ impl Engine {
             pool: if is_operator { self.pool.description() } else { String::new() },
             pool_size: Size(space.total),
             pool_free: Size(space.free),
-            sandboxes: self.catalog.count_by_state(&caller.team).await?,
+            sandboxes: self.count_by_state(caller).await?,
             spares: self.spares.count(),
             hibernation: self.hibernation().await,
             store,

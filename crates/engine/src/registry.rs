@@ -15,7 +15,7 @@ use crate::activity::Activity;
 use crate::gate::Gate;
 use crate::guest::Guest;
 use crate::locks::Locks;
-use crate::metrics::History;
+use crate::meters::Watch;
 use crate::model::{NodeId, Sandbox, SandboxId, State};
 use crate::{Progress, Result};
 
@@ -63,7 +63,7 @@ pub(crate) struct Live {
     pub(crate) recorded: AtomicU64,
     /// How much output has gone into the catalog.
     pub(crate) kept_bytes: AtomicU64,
-    pub(crate) history: Mutex<History>,
+    pub(crate) watch: Mutex<Watch>,
     /// The tasks that look after services, by name.
     pub(crate) keepers: Mutex<HashMap<String, AbortHandle>>,
 }
@@ -110,11 +110,13 @@ impl Registry {
     }
 
     fn cell_for(&self, record: Arc<Sandbox>) -> Arc<Cell> {
+        let activity = Arc::<Activity>::default();
+        activity.note_state(record.state);
         let cell = Cell {
             turn: Arc::default(),
             record: Mutex::new(record),
             live: Mutex::default(),
-            activity: Arc::default(),
+            activity,
             dump: Mutex::default(),
             download: Mutex::default(),
             concluding: Mutex::default(),
@@ -136,6 +138,7 @@ impl Cell {
     }
 
     pub(crate) fn set_record(&self, record: Arc<Sandbox>) {
+        self.activity.note_state(record.state);
         *self.record.lock() = record;
     }
 

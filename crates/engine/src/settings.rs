@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
+use hibernal_cost::RateCard;
 use hibernal_image::PrivateHosts;
 use hibernal_protocol::Env;
 
@@ -54,6 +55,8 @@ pub struct Settings {
     /// For a new data directory, in the form that `master.key` has.
     pub master_key: Option<String>,
     pub store: StoreSettings,
+    /// Without one, reports are priced by the example.
+    pub rates: Option<RateCard>,
 }
 
 #[derive(Debug, Clone)]
@@ -79,6 +82,8 @@ pub struct StoreSettings {
     pub retention: Retention,
     /// How long unused data stays in the store. It is collected twice in that time.
     pub grace: Duration,
+    /// How often the meters go to the store.
+    pub usage_interval: Duration,
 }
 
 impl Default for StoreSettings {
@@ -91,6 +96,7 @@ impl Default for StoreSettings {
             archive_after: Duration::ZERO,
             retention: Retention::default(),
             grace: Duration::from_hours(2),
+            usage_interval: Duration::from_mins(5),
         }
     }
 }
@@ -149,6 +155,7 @@ impl Settings {
             host_reserve: Size::gib(1),
             master_key: None,
             store: StoreSettings::default(),
+            rates: None,
         }
     }
 }

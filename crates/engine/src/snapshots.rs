@@ -9,7 +9,7 @@ use hibernal_protocol::Env;
 
 use crate::cluster::{Ask, Note, Whereabouts};
 use crate::model::{
-    Egress, Isolation, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Snapshot, Span,
+    Egress, Isolation, MemoryImage, Mount, Profile, Resources, SandboxId, Services, Size, Snapshot, Span,
     SubvolumeId, TeamId, Template,
 };
 use crate::store::Head;
@@ -31,6 +31,8 @@ pub(crate) struct Seed {
     pub(crate) ancestors: Vec<SandboxId>,
     /// The template itself, where nothing lies over it.
     pub(crate) disk: SubvolumeId,
+    /// The size of what lies over the template.
+    pub(crate) files: Size,
     pub(crate) memory: Option<MemoryImage>,
     pub(crate) resources: Resources,
     pub(crate) services: Services,
@@ -57,6 +59,7 @@ impl Engine {
             egress: Egress::default(),
             ancestors: Vec::new(),
             disk: id,
+            files: Size(0),
             memory: None,
             // The template may come from a larger host.
             resources: Resources {
@@ -113,6 +116,7 @@ impl Engine {
             egress: snapshot.egress,
             ancestors: snapshot.ancestors,
             disk: snapshot.disk,
+            files: snapshot.files,
             memory: snapshot.memory,
             resources: snapshot.resources,
             services: snapshot.services,

@@ -21,7 +21,7 @@ use crate::model::{self, Reason, Size, StateKind};
 use crate::store::Saver;
 use crate::{
     Engine, Sandbox, Settings, WantedResources, activity, buckets, doctor, egress, hibernator, janitor,
-    metrics, schedule, spares, teams,
+    meters, schedule, spares, teams,
 };
 
 const UNLOGGED_DENIALS: usize = 1024;
@@ -89,6 +89,7 @@ impl Engine {
             volume_users: Default::default(),
             cluster,
             placing: Default::default(),
+            reporting: Default::default(),
             catalog,
             pool,
             runtimes,
@@ -122,7 +123,7 @@ impl Engine {
         engine.tasks.spawn(buckets::run(engine.clone()));
         engine.tasks.spawn(hibernator::run(engine.clone()));
         engine.tasks.spawn(activity::run(engine.clone()));
-        engine.tasks.spawn(metrics::run(engine.clone()));
+        engine.tasks.spawn(meters::run(engine.clone()));
         engine.tasks.spawn(spares::run(engine.clone()));
         engine.tasks.spawn(egress::run(engine.clone(), denials));
         Ok(engine)
@@ -207,6 +208,7 @@ impl Engine {
     async fn wind_down(self: &Arc<Self>) -> Result<()> {
         // Again, for what was being made or woken during the first.
         self.drain().await;
+        self.settle_meters().await?;
         self.drain_saves().await;
         self.stopping.cancel();
         self.tasks.close();

@@ -19,7 +19,6 @@ use crate::client::{API_KEY_VARIABLE, DEFAULT_ADDRESS, Location, variable};
 use crate::log::Log;
 use crate::{Arguments, Command};
 
-const MAX_FILE: Size = Size::mib(1);
 const TLS_ADDRESS: &str = "0.0.0.0:443";
 
 #[derive(Debug, Args)]
@@ -174,6 +173,12 @@ pub(crate) struct Options {
     /// How long data that no save needs stays in the store [default: 2h]
     #[arg(long, env = "HIBERNAL_GC_GRACE", value_name = "DURATION", value_parser = parse_duration)]
     gc_grace: Option<Duration>,
+    /// How often the meters are saved to the store [default: 5min]
+    #[arg(long, env = "HIBERNAL_USAGE_INTERVAL", value_name = "DURATION", value_parser = parse_duration)]
+    usage_interval: Option<Duration>,
+    /// The rate card by which usage is priced [default: the one that "hibernal cost example" prints]
+    #[arg(long, env = "HIBERNAL_RATES", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    rates: Option<PathBuf>,
     /// Make sandboxes from E2B's SDKs pause at their timeout and wake on access, instead of being killed
     #[arg(
         long, env = "HIBERNAL_E2B_PERSIST", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
@@ -298,11 +303,13 @@ pub(crate) fn resolve(options: Options, location: Location) -> Result<Config> {
         archive_after: options.archive_after.unwrap_or(engine.store.archive_after),
         retention: options.keep_saves.unwrap_or_default(),
         grace: options.gc_grace.unwrap_or(engine.store.grace),
+        usage_interval: options.usage_interval.unwrap_or(engine.store.usage_interval),
     };
     let engine = Settings {
         store,
         catalog,
         cluster,
+        rates: options.rates.as_deref().map(crate::cost::rates::read).transpose()?,
         // Not flags, since every user of the machine can read those.
         master_key: crate::client::variable("HIBERNAL_MASTER_KEY"),
         admin_key: crate::client::variable(API_KEY_VARIABLE),
@@ -383,9 +390,7 @@ fn with_file(path: &Path) -> Result<(Options, Location)> {
 }
 
 fn read_table(path: &Path) -> Result<toml::Table> {
-    ensure!(path.metadata()?.len() <= MAX_FILE.0, "the file is larger than {MAX_FILE}");
-    let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
-    let text = text.context("the file is not UTF-8; save it in that encoding")?;
+    let text = crate::text_file::read(path)?;
     // The parser's own complaint quotes the line, which may hold a password.
     text.parse().map_err(|error: toml::de::Error| {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use futures_util::future::select_all;
+use hibernal_cost::Workload;
 use hibernal_drill::{
-    Budgets, Case, CaseReport, Commands, Drill, E2b, Fixture, OpenSandbox, Provider, Report, Spread,
+    Budgets, Case, CaseReport, Commands, Drill, E2b, Fixture, OpenSandbox, Provider, Report, Spread, Tariff,
 };
 use hibernal_engine::model::Size;
 use hibernal_engine::parse_duration;
@@ -16,7 +17,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::{self, Client, Location};
-use crate::print::{Format, harmless_lines, words};
+use crate::cost::flags::{amount, bytes};
+use crate::cost::rates;
+use crate::print::{self, Format, harmless_lines, money, words};
 
 /// It is held in memory, and sent to every sandbox.
 const MAX_FIXTURE: u64 = 512 << 20;
@@ -58,6 +61,23 @@ pub(crate) struct Options {
     budget_task: Option<Duration>,
     #[command(flatten)]
     format: Format,
+
+    /// A rate card, by which each successful task is priced
+    #[arg(long, value_name = "FILE", help_heading = "Cost")]
+    rates: Option<PathBuf>,
+    /// Fail if a successful task costs more, in the card's currency
+    #[arg(long, value_name = "PRICE", value_parser = amount, help_heading = "Cost", requires = "rates")]
+    #[arg(allow_negative_numbers = true)]
+    budget_cost: Option<f64>,
+    /// The vCPUs that the provider bills a sandbox for
+    #[arg(long, value_name = "COUNT", value_parser = amount, default_value = "2", help_heading = "Cost", requires = "rates")]
+    billed_cpus: f64,
+    /// The same for memory
+    #[arg(long, value_name = "SIZE", value_parser = bytes, default_value = "1GiB", help_heading = "Cost", requires = "rates")]
+    billed_memory: f64,
+    /// The same for disk [default: --disk-size]
+    #[arg(long, value_name = "SIZE", value_parser = bytes, help_heading = "Cost", requires = "rates")]
+    billed_disk: Option<f64>,
 
     /// A directory to work on, in place of the built-in repository
     #[arg(long, value_name = "DIR", help_heading = "Your own work")]
@@ -219,6 +239,12 @@ impl Options {
     }
 
     async fn drill(&self, provider: impl Provider) -> Result<()> {
+        let sandbox = Workload {
+            cpus: self.billed_cpus,
+            memory_bytes: self.billed_memory,
+            disk_bytes: self.billed_disk.unwrap_or(self.disk_size.0 as f64),
+            ..Workload::default()
+        };
         let drill = Drill {
             provider,
             fixture: Fixture {
@@ -238,7 +264,9 @@ impl Options {
                 api_reply: self.budget_reply,
                 runtime_ready: self.budget_ready,
                 task_complete: self.budget_task,
+                cost: self.budget_cost,
             },
+            tariff: self.rates.as_deref().map(rates::read).transpose()?.map(|card| Tariff { card, sandbox }),
             cancelled: Default::default(),
             sandboxes: Default::default(),
             has_crashed: Default::default(),
@@ -287,9 +315,11 @@ impl Options {
                 it.memory_kept.to_string(),
             ];
             let times = [it.api_reply_ms, it.runtime_ready_ms, it.task_complete_ms].map(spread);
-            [words(&it.case)].into_iter().chain(counts).chain(times).collect()
+            let cost = report.currency.iter().map(|_| it.cost_per_successful_task.map_or("-".into(), money));
+            [words(&it.case)].into_iter().chain(counts).chain(cost).chain(times).collect()
         };
-        let heading = [
+        let cost = report.currency.as_ref().map(|currency| format!("{currency} A TASK"));
+        let mut heading = vec![
             "CASE",
             "PASSED",
             "FAILED",
@@ -299,7 +329,13 @@ impl Options {
             "RUNTIME READY",
             "TASK COMPLETE (ms, median / p95)",
         ];
+        heading.splice(5..5, cost.as_deref());
         self.format.show(report, &heading, |report| report.cases.iter().map(row).collect())?;
+        if let Some(cost) = report.conditions.cost.filter(|_| !self.format.json) {
+            let [recovery, speed, cost] = [report.conditions.recovery, report.conditions.speed, cost]
+                .map(|holds| if holds { "passed" } else { "failed" });
+            print::line(format_args!("\nRecovery {recovery}, speed {speed}, cost {cost}"))?;
+        }
         let faults = report.cases.iter().flat_map(|it| {
             let failures =
                 it.failures.iter().map(|(failure, count)| format!("{failure} ({count} of {})", report.runs));

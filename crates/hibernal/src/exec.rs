@@ -41,6 +41,9 @@ pub(crate) struct Exec {
     /// Start the command at most once for this key; a retry follows it, or replays its output and exit code
     #[arg(long, value_name = "KEY")]
     op: Option<String>,
+    /// Count its time as set-up: work that a kept sandbox need not repeat
+    #[arg(long)]
+    setup: bool,
     /// Print the command's id and return
     #[arg(long, short)]
     detach: bool,
@@ -68,9 +71,18 @@ impl Shell {
     pub(crate) async fn run(self, client: &Client) -> Result<u8> {
         let argv = ["/bin/sh", "-c", LOGIN_SHELL].map(String::from).into();
         let tty = io::stdin().is_terminal();
-        Exec { setting: self.setting, op: None, detach: false, tty, no_stdin: false, timeout: None, argv }
-            .run(client)
-            .await
+        Exec {
+            setting: self.setting,
+            op: None,
+            setup: false,
+            detach: false,
+            tty,
+            no_stdin: false,
+            timeout: None,
+            argv,
+        }
+        .run(client)
+        .await
     }
 }
 
@@ -91,6 +103,7 @@ impl Exec {
             terminal: self.tty.then(terminal_size),
             timeout_seconds: self.timeout,
             detach: self.detach,
+            setup: self.setup,
         };
         let start = || client.post(&["sandboxes", &sandbox, "commands"]).json(&request);
         let mut lines = client::lines(waking(client, &sandbox, start).await?);

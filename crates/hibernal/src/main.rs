@@ -9,6 +9,7 @@ mod config;
 mod context;
 mod controller;
 mod copy;
+mod cost;
 mod drill;
 mod exec;
 mod inspect;
@@ -18,6 +19,7 @@ mod logs;
 mod machine;
 mod mcp;
 mod operations;
+mod period;
 mod print;
 mod saves;
 mod security;
@@ -27,7 +29,9 @@ mod snapshots;
 mod store;
 mod teams;
 mod templates;
+mod text_file;
 mod transfer;
+mod usage;
 mod volumes;
 
 use std::io::ErrorKind;
@@ -86,6 +90,8 @@ enum Command {
     Catalog(catalog::Command),
     #[command(flatten)]
     Remote(Remote),
+    /// Price measured usage or a described workload, and find when keeping a workspace pays
+    Cost(Box<cost::Options>),
     /// Test that work survives pauses and failures, on this server or with any other provider
     Drill(Box<drill::Options>),
     /// Print a shell's completion script
@@ -135,6 +141,8 @@ enum Remote {
     Volume(volumes::Command),
     #[command(flatten)]
     Security(security::Command),
+    /// Report what sandboxes have used, also those that were removed
+    Usage(usage::Options),
     /// Manage API keys
     Key(teams::KeyCommand),
     /// Manage teams, with their quotas, defaults and ceilings
@@ -197,6 +205,7 @@ fn run(arguments: Arguments) -> Result<u8> {
             print::line(String::from_utf8(script)?)?;
         }
         Command::Catalog(command) => runtime()?.block_on(command.run(&arguments.location))?,
+        Command::Cost(options) => runtime()?.block_on(options.run(&arguments.location))?,
         Command::Drill(options) => runtime()?.block_on(options.run(&arguments.location))?,
         Command::Remote(command) => {
             let runtime = runtime()?;
@@ -230,6 +239,7 @@ async fn run_remote(client: &Client, command: Remote) -> Result<u8> {
         Remote::Security(command) => command.run(client).await?,
         Remote::Key(command) => command.run(client).await?,
         Remote::Team(command) => command.run(client).await?,
+        Remote::Usage(options) => options.run(client).await?,
         Remote::Volume(command) => command.run(client).await?,
     }
     Ok(0)

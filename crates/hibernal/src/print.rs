@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use comfy_table::{Table, presets};
+use comfy_table::{CellAlignment, Table, presets};
 use hibernal_api::wire::Seconds;
 use indicatif::{ProgressBar, ProgressFinish};
 use jiff::Timestamp;
@@ -16,7 +16,7 @@ use serde::Serialize;
 pub(crate) struct Format {
     /// Print JSON
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 impl Format {
@@ -30,16 +30,7 @@ impl Format {
         if self.json {
             return line(serde_json::to_string_pretty(value)?);
         }
-        let mut table = Table::new();
-        table.load_preset(presets::NOTHING);
-        if !heading.is_empty() {
-            table.add_row(heading);
-        }
-        table.add_rows(rows(value).iter().map(|row| row.iter().map(|cell| harmless(cell))));
-        for column in table.column_iter_mut() {
-            column.set_padding((0, 2));
-        }
-        if table.is_empty() { Ok(()) } else { line(table.trim_fmt()) }
+        table(heading, rows(value), usize::MAX)
     }
 
     /// Prints one line, for a list that has no end.
@@ -66,14 +57,30 @@ impl Format {
     }
 }
 
+/// The columns from `figures` on are aligned to the right.
+pub(crate) fn table(heading: &[&str], rows: Vec<Vec<String>>, figures: usize) -> Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    if !heading.is_empty() {
+        table.add_row(heading.iter().map(|cell| harmless(cell)));
+    }
+    table.add_rows(rows.iter().map(|row| row.iter().map(|cell| harmless(cell))));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if index < figures { CellAlignment::Left } else { CellAlignment::Right });
+    }
+    if table.is_empty() { Ok(()) } else { line(table.trim_fmt()) }
+}
+
 /// Unlike `println!`, it does not panic when the reader has gone.
 pub(crate) fn line(text: impl Display) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-/// Text from a sandbox must not steer the terminal.
-fn harmless(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() { c.escape_default().collect() } else { vec![c] }).collect()
+/// Text from a sandbox must not steer the terminal, nor turn the rest of its line round.
+pub(crate) fn harmless(text: &str) -> String {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().flat_map(|c| if steers(c) { c.escape_default().collect() } else { vec![c] }).collect()
 }
 
 pub(crate) fn harmless_lines(text: &str) -> String {
@@ -99,6 +106,12 @@ pub(crate) async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T
 
 pub(crate) fn duration(seconds: Seconds) -> String {
     humantime::format_duration(seconds.0).to_string()
+}
+
+/// With four decimals, or as many as show two digits.
+pub(crate) fn money(amount: f64) -> String {
+    let decimals = if amount == 0.0 { 4.0 } else { (1.0 - amount.abs().log10().floor()).clamp(4.0, 8.0) };
+    format!("{amount:.*}", decimals as usize)
 }
 
 pub(crate) fn time(at: Timestamp) -> String {

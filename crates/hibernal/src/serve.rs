@@ -64,6 +64,7 @@ async fn serve(config: Config) -> Result<()> {
 
     secure.inspect(|address| tracing::info!("serving TLS on {address}"));
     tracing::info!("listening on http://{address}; \"hibernal env\" prints what clients need");
+    tracing::info!("the console is at http://{address}/console");
     let domain = config.domain.unwrap_or_else(|| format!("localhost:{}", secure.unwrap_or(address).port()));
     let stop = async {
         tokio::select! {

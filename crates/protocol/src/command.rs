@@ -35,6 +35,8 @@ pub struct CommandSpec {
     pub service: Option<String>,
     /// The key of the operation that this is.
     pub operation: Option<String>,
+    #[serde(default)]
+    pub is_setup: bool,
     pub input: Input,
     pub timeout: Option<Timeout>,
 }
@@ -111,6 +113,8 @@ pub struct CommandInfo {
     pub service: Option<String>,
     /// Absent again once the command is disowned.
     pub operation: Option<String>,
+    #[serde(default)]
+    pub is_setup: bool,
     /// Of all its streams so far.
     #[serde(default)]
     pub output_bytes: u64,

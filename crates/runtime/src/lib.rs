@@ -73,6 +73,9 @@ pub struct Usage {
     pub cache_bytes: u64,
     /// In both directions, without loopback.
     pub network_bytes: u64,
+    pub sent_bytes: u64,
+    /// The counters start from 0 when this changes. It is the same for a server that has started again.
+    pub instance: u64,
 }
 
 /// A memory image that is to be restored.
@@ -177,6 +180,9 @@ pub trait Instance: Debug + Send + Sync {
     async fn set_limits(&self, limits: Limits) -> Result<()>;
 
     fn usage(&self) -> Result<Usage>;
+
+    /// As in `usage`, at a fraction of the cost.
+    fn cpu_time(&self) -> Result<Duration>;
 
     /// How many of its processes the kernel has killed for lack of memory.
     fn oom_kills(&self) -> Result<u64>;

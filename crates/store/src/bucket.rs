@@ -28,6 +28,7 @@ use url::Url;
 
 use crate::error::optional;
 use crate::sealing::Sealing;
+use crate::tally::count;
 use crate::{Error, Result};
 
 const FORMAT: u32 = 1;
@@ -107,6 +108,7 @@ impl Bucket {
 
     /// False if the name is taken, which may be by this very request, retried.
     pub(crate) async fn create(&self, name: &str, data: Vec<u8>) -> Result<bool> {
+        count(|it| (it.writes, it.uploaded_bytes) = (it.writes + 1, it.uploaded_bytes + data.len() as u64));
         match self.0.put_opts(&name.into(), data.into(), PutMode::Create.into()).await {
             // S3 answers the same while another write to the name is under way, which may yet fail.
             Err(object_store::Error::AlreadyExists { .. }) => {
@@ -118,12 +120,14 @@ impl Bucket {
     }
 
     pub(crate) async fn size(&self, name: &str) -> Result<Option<u64>> {
+        count(|it| it.reads += 1);
         optional(
             self.0.head(&name.into()).await.map(|found| found.size).map_err(|error| failure(name, error)),
         )
     }
 
     pub(crate) async fn get(&self, name: &str) -> Result<Bytes> {
+        count(|it| it.reads += 1);
         let found = self.0.get(&name.into()).await.map_err(|error| failure(name, error))?;
         if found.meta.size > MAX_RECORD {
             return Err(Error::corrupt(name, "it is too large"));
@@ -132,6 +136,7 @@ impl Bucket {
     }
 
     pub(crate) async fn get_range(&self, name: &str, range: Range<u64>) -> Result<Bytes> {
+        count(|it| it.reads += 1);
         let cut = || Error::corrupt(name, "it is cut short");
         match self.0.get_range(&name.into(), range.clone()).await.map_err(|error| failure(name, error)) {
             Ok(data) if data.len() as u64 == range.end - range.start => Ok(data),
@@ -146,6 +151,7 @@ impl Bucket {
 
     /// The sizes of all objects below `prefix`, by the rest of their names.
     pub(crate) async fn list(&self, prefix: &str) -> Result<Vec<(String, u64)>> {
+        count(|it| it.writes += 1);
         let found =
             self.0.list(Some(&prefix.into())).map_err(unavailable).try_filter_map(|object| async move {
                 let rest =

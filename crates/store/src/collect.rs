@@ -4,6 +4,7 @@
 //! time any writer that meant to use it has either committed or will check before it does.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -17,7 +18,7 @@ use crate::{
     Address, Blob, Error, Generation, Progress, Result, Retention, SaveId, Store, Subject, SubjectKind,
 };
 
-#[derive(Debug, Default, Clone, Copy)]
+#[derive(Debug, Default, Clone)]
 pub struct Collected {
     pub saves_kept: usize,
     pub saves_thinned: usize,
@@ -27,6 +28,8 @@ pub struct Collected {
     pub bytes_deleted: u64,
     /// Copied out of packs that were small or mostly unused.
     pub bytes_moved: u64,
+    /// What several subjects share counts for one of them, and a template for its team.
+    pub bytes_by_subject: HashMap<Subject, u64>,
 }
 
 /// Which saves stay.
@@ -98,7 +101,7 @@ impl Store {
         let (sizes, mut spared) = (self.list_packs(team).await?, known.pinned());
         let (kept, thinned) = self.sort_saves(team, keeping, began).await?;
         let (before, mut moves) = tokio::try_join!(Condemned::load(bucket, team), Moves::load(bucket, team))?;
-        let marks = self.mark(team, &kept, progress).await?;
+        let marks = self.mark(team, &kept, progress, &mut report.bytes_by_subject).await?;
         for pack in moves.packs_of(&marks).into_iter().filter(|pack| !sizes.contains_key(pack)) {
             // The saves that are about to be thinned may be the last good ones.
             bucket.size(&pack.object(team)).await?.ok_or_else(|| Error::missing(pack.object(team)))?;
@@ -172,14 +175,24 @@ impl Store {
     }
 
     /// Any root that cannot be read stops it, since nothing then tells what that save needs.
-    async fn mark(&self, team: &str, roots: &[Address], progress: &Progress) -> Result<Marks> {
+    async fn mark(
+        &self,
+        team: &str,
+        roots: &[Address],
+        progress: &Progress,
+        bytes: &mut HashMap<Subject, u64>,
+    ) -> Result<Marks> {
         let (reader, known) = (self.reader(team), self.packs(team));
         // A file may hold the very bytes of a node, so being marked does not mean having been entered.
         let (marks, entered) =
             (parking_lot::Mutex::new(Marks::new()), parking_lot::Mutex::new(HashSet::new()));
-        let mark =
-            |blob: &Blob| marks.lock().entry(blob.pack).or_default().insert((blob.offset, blob.length));
         let walk = async |address: &Address| {
+            let own = AtomicU64::new(0);
+            let mark = |blob: &Blob| {
+                let is_new = marks.lock().entry(blob.pack).or_default().insert((blob.offset, blob.length));
+                own.fetch_add(u64::from(blob.length) * u64::from(is_new), Ordering::Relaxed);
+                is_new
+            };
             // One that has gone since the listing was purged.
             let commit = optional(self.commit_at(address).await)?.unwrap_or_default();
             commit.blobs.values().filter(|blob| mark(blob)).for_each(|blob| known.remember(*blob));
@@ -192,11 +205,18 @@ impl Store {
                 }
             }
             progress.advance(1);
-            Ok::<_, Error>(())
+            Ok::<_, Error>((address.subject.clone(), own.into_inner()))
         };
         progress.expect(roots.len() as u64);
-        let walks: Vec<_> = roots.iter().map(|address| walk(address)).collect();
-        stream::iter(walks).buffer_unordered(PARALLEL / 2).try_collect::<()>().await?;
+        let (teams, others) =
+            roots.iter().partition::<Vec<_>, _>(|root| root.subject.kind == SubjectKind::Team);
+        for roots in [teams, others] {
+            let walks: Vec<_> = roots.into_iter().map(&walk).collect();
+            let mut walks = stream::iter(walks).buffer_unordered(PARALLEL / 2);
+            while let Some((subject, own)) = walks.try_next().await? {
+                *bytes.entry(subject).or_default() += own;
+            }
+        }
         Ok(marks.into_inner())
     }
 }

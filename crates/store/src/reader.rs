@@ -159,7 +159,7 @@ impl Reader {
         // Tasks of their own, so that they get on while the caller is busy with an earlier one.
         let load = move |blob| {
             let reader = reader.clone();
-            tokio::spawn(async move { Ok((blob, reader.node(blob).await?)) })
+            crate::tally::spawn(async move { Ok((blob, reader.node(blob).await?)) })
         };
         stream::iter(blobs).map(load).buffered(PARALLEL).map(|done| done.map_err(anyhow::Error::from)?)
     }

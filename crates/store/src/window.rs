@@ -58,7 +58,7 @@ impl<T: Send + 'static> Window<T> {
                 finished = self.pop()?;
             }
         }
-        self.tasks.push_back((tokio::spawn(task), permit));
+        self.tasks.push_back((crate::tally::spawn(task), permit));
         Ok(finished)
     }
 

@@ -75,6 +75,7 @@ impl Listing {
             }
         }
         Ok(Filter {
+            search: None,
             states,
             metadata: metadata_filter(&self.metadata.unwrap_or_default())?,
             template: self.template,

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hibernal_engine::protocol::{self, Control, Scope, Selector, Until};
-use hibernal_engine::{Attachment, Keyed, OPERATION_VARIABLE, Sandbox};
+use hibernal_engine::{Attachment, Keyed, OPERATION_VARIABLE, SETUP_VARIABLE, Sandbox};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
@@ -58,6 +58,7 @@ async fn run_command(
     {
         return Err(Refusal::invalid(format!("the Idempotency-Key differs from {OPERATION_VARIABLE}")));
     }
+    request.env.extend(request.setup.then(|| (SETUP_VARIABLE.into(), "1".into())));
     let command = hibernal_engine::NewCommand {
         argv: request.argv,
         env: request.env,

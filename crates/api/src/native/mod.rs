@@ -15,6 +15,7 @@ mod snapshots;
 mod store;
 mod teams;
 mod templates;
+mod usage;
 mod volumes;
 pub mod wire;
 
@@ -80,6 +81,7 @@ pub(crate) fn router(app: &App) -> Router {
         .merge(ports::routes())
         .merge(security::routes())
         .merge(teams::routes())
+        .merge(usage::routes())
         .split_for_parts();
     let document = Json(complete(document));
     let router = router

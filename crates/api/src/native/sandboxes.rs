@@ -4,9 +4,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use hibernal_engine::model::{
-    Depth, Ingress, Policy, PublicPorts, SaveSettings, StateKind, TimeLimits, Wake,
+    self, Depth, Ingress, Policy, PublicPorts, SaveSettings, StateKind, TimeLimits, Wake,
 };
-use hibernal_engine::{BASE_TEMPLATE, Filter, WantedResources};
+use hibernal_engine::{BASE_TEMPLATE, Caller, Filter, Page, WantedResources};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
@@ -107,7 +107,7 @@ async fn create_sandbox(
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct Listing {
+pub(super) struct Listing {
     /// By default, all but `removed` and `purged`.
     #[serde(default)]
     state: Vec<String>,
@@ -115,10 +115,37 @@ struct Listing {
     #[serde(default)]
     metadata: Vec<String>,
     template: Option<String>,
+    /// Part of the id, name or template, or of a metadata value.
+    search: Option<String>,
     /// From 1 to 1000; 100 by default.
     limit: Option<u32>,
     /// The `next` of the page before.
     after: Option<String>,
+}
+
+impl Listing {
+    pub(super) async fn page(self, app: &App, caller: &Caller) -> Result<Page<model::Sandbox>> {
+        let state = |name: &str| {
+            let found = StateKind::ALL.into_iter().find(|state| state.as_str() == name);
+            let known = StateKind::ALL.map(StateKind::as_str).join(", ");
+            found.ok_or_else(|| Refusal::invalid(format!("{name:?} is no state; the states are {known}")))
+        };
+        let pair = |pair: &String| {
+            let parts = pair.split_once('=').map(|(key, value)| (key.into(), value.into()));
+            parts.ok_or_else(|| {
+                Refusal::invalid(format!("the metadata filter {pair:?} is not of the form key=value"))
+            })
+        };
+        let filter = Filter {
+            states: comma_separated(&self.state).map(state).collect::<Result<_>>()?,
+            metadata: self.metadata.iter().map(pair).collect::<Result<_>>()?,
+            template: self.template,
+            search: self.search.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()),
+            after: cursor(self.after)?,
+            ..Filter::default()
+        };
+        Ok(app.engine.list(caller, &filter, self.limit.unwrap_or(DEFAULT_PAGE)).await?)
+    }
 }
 
 /// List sandboxes, newest first
@@ -128,25 +155,7 @@ async fn list_sandboxes(
     Key(caller): Key<LOOK>,
     Query(query): Query<Listing>,
 ) -> Result<Json<SandboxPage>> {
-    let state = |name: &str| {
-        let found = StateKind::ALL.into_iter().find(|state| state.as_str() == name);
-        let known = StateKind::ALL.map(StateKind::as_str).join(", ");
-        found.ok_or_else(|| Refusal::invalid(format!("{name:?} is no state; the states are {known}")))
-    };
-    let pair = |pair: &String| {
-        let parts = pair.split_once('=').map(|(key, value)| (key.into(), value.into()));
-        parts.ok_or_else(|| {
-            Refusal::invalid(format!("the metadata filter {pair:?} is not of the form key=value"))
-        })
-    };
-    let filter = Filter {
-        states: comma_separated(&query.state).map(state).collect::<Result<_>>()?,
-        metadata: query.metadata.iter().map(pair).collect::<Result<_>>()?,
-        template: query.template,
-        after: cursor(query.after)?,
-        ..Filter::default()
-    };
-    let page = app.engine.list(&caller, &filter, query.limit.unwrap_or(DEFAULT_PAGE)).await?;
+    let page = query.page(&app, &caller).await?;
     let mut sandboxes = Vec::new();
     for record in &page.items {
         sandboxes.push(Sandbox::of(record, app.engine.saving_of(record).await));

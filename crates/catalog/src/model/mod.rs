@@ -3,8 +3,10 @@
 mod egress;
 mod id;
 mod member;
+mod meter;
 mod mount;
 mod operation;
+mod reading;
 mod sandbox;
 mod saving;
 mod size;
@@ -22,8 +24,10 @@ pub use self::id::{
     VolumeId,
 };
 pub use self::member::*;
+pub use self::meter::*;
 pub use self::mount::*;
 pub use self::operation::*;
+pub use self::reading::{Figures, Quantity, Reading};
 pub use self::sandbox::*;
 pub use self::saving::{RecoveredSave, SaveSettings};
 pub use self::size::Size;
@@ -48,6 +52,8 @@ pub struct Command {
     pub service: Option<String>,
     /// The key that it was started with.
     pub operation: Option<String>,
+    #[serde(default)]
+    pub is_setup: bool,
     pub started_at: Timestamp,
     /// It has a column of its own.
     #[serde(skip)]

@@ -38,6 +38,9 @@ pub struct Sandbox {
     pub mounts: Vec<Mount>,
     /// While the sandbox is archived, neither this nor its memory need be in the pool.
     pub disk: SubvolumeId,
+    /// What the disk came with as a copy, which its quota does not count.
+    #[serde(default)]
+    pub shared: Size,
     /// Present while the sandbox is hibernated, or was archived from there.
     pub memory: Option<MemoryImage>,
     /// Why a frozen sandbox could not be hibernated.
@@ -247,7 +250,8 @@ impl State {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum StateKind {
     Running,
     Frozen,

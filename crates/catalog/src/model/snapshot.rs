@@ -57,6 +57,9 @@ pub struct Snapshot {
     pub disk: SubvolumeId,
     /// What the sandbox's disk held then, and the memory. It counts toward the team's quota.
     pub footprint: Size,
+    /// All of its files, also those that the sandbox had as a copy.
+    #[serde(default)]
+    pub files: Size,
     pub memory: Option<MemoryImage>,
     pub resources: Resources,
     pub services: Services,
@@ -91,6 +94,7 @@ impl Snapshot {
             egress,
             ancestors: record.descent(),
             footprint: Size(used.0 + memory.as_ref().map_or(0, |image| image.size.0)),
+            files: Size(used.0 + record.shared.0),
             disk,
             memory,
             resources: record.resources,

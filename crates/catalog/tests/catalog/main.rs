@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod meters;
 mod place;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use hibernal_protocol::{Exit, ExitReason, ExitStatus};
 use jiff::Timestamp;
 use serde_json::json;
 
+use self::meters::*;
 use self::place::Place;
 
 macro_rules! on_both {
@@ -38,6 +40,9 @@ on_both!(
     exit_is_final_but_an_interruption_is_not,
     trimming_keeps_the_newest_commands_and_their_output,
     records_outlive_the_catalogs_process_and_a_newer_format_is_refused,
+    search_takes_wildcards_as_text,
+    any_period_gets_its_share_of_a_meter_and_the_periods_add_up,
+    work_counts_once_however_it_is_reported,
 );
 
 /// A record as format 1 stores it, which every later version has to read.
@@ -167,5 +172,20 @@ async fn records_outlive_the_catalogs_process_and_a_newer_format_is_refused(
     place.execute("UPDATE _sqlx_migrations SET version = 9999").await?;
     let refusal = place.open().await.unwrap_err();
     assert_eq!(refusal.root_cause().to_string(), "the catalog has format 9999, which needs a newer Hibernal");
+    Ok(())
+}
+
+async fn search_takes_wildcards_as_text(place: Place) -> anyhow::Result<()> {
+    let (catalog, mut all) = (open(&place).await?, [sandbox(Some("Api_v2"))?, sandbox(Some("apixv2"))?]);
+    all[1].metadata.insert("note".into(), r"100% C:\Work".into());
+    catalog.commit(all.iter().map(add).collect()).await?;
+    for (text, expected) in
+        [("I_V", Some(0)), ("%", Some(1)), (r":\work", Some(1)), (all[0].id.as_str(), Some(0)), ("\0", None)]
+    {
+        let filter = Filter { search: Some(text.into()), ..Filter::default() };
+        let found: Vec<_> =
+            catalog.sandboxes(&all[0].team, &filter, 10).await?.into_iter().map(|it| it.id).collect();
+        assert_eq!(found, Vec::from_iter(expected.map(|at| all[at].id.clone())), "{text:?}");
+    }
     Ok(())
 }

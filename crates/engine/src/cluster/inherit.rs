@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use hibernal_catalog::{Change, ClusterChange, Holdings, OperationChange};
+use hibernal_catalog::{Change, ClusterChange, Holdings, MeterChange, OperationChange};
 use hibernal_disk::Version;
 use hibernal_store::Subject;
 use jiff::Timestamp;
@@ -121,6 +121,8 @@ impl Engine {
             let (record, kind, reason) = (Arc::new(record), event.kind, event.reason);
             changes.extend([
                 Change::UpdateSandbox(record.clone()),
+                Change::Meters(MeterChange::Interrupt(id.clone(), None)),
+                Change::meter_record(&record),
                 Change::AddEvent { sandbox: id.clone(), event },
             ]);
             let marks = engine.mark(store::of_sandbox(&record), &mut changes);

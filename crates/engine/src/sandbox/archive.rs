@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Sandbox;
 use super::turn::Turn;
-use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, Recovery, State};
+use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, Recovery, Size, State};
 use crate::store::{self, Care};
 use crate::subvolumes::Scratch;
 use crate::{Error, ErrorKind, Progress, Result, crash};
@@ -52,7 +52,8 @@ impl Sandbox {
         }
         // It stays in the pool.
         commit.trees.remove(store::TEMPLATE);
-        let verified = engine.read_back(&subject, &commit, before.subvolumes()).await;
+        let read_back = engine.read_back(&subject, &commit, before.subvolumes());
+        let verified = engine.on_account_of(Some(self.id()), read_back).await;
         verified.map_err(|error| error.context("the sandbox stays in the pool"))?;
         crash::point("archive.verified");
         self.transition(move |turn| async move {
@@ -67,7 +68,13 @@ impl Sandbox {
             let memory = record.memory.clone().map(|memory| MemoryImage { id: image.id, ..memory });
             let changes = store::stand_ins(&address, &commit, stand_in.id, Some(image.id))?;
             let image = memory.is_some().then_some(image);
-            let record = model::Sandbox { state: State::Archived, disk: stand_in.id, memory, ..record };
+            let record = model::Sandbox {
+                state: State::Archived,
+                disk: stand_in.id,
+                shared: Size(0),
+                memory,
+                ..record
+            };
             turn.announce_with(record, Event::now(EventKind::Archived, reason).about(address.save), changes)
                 .await?;
             image.into_iter().chain([stand_in]).for_each(|scratch| _ = scratch.keep());
@@ -122,7 +129,8 @@ impl Turn {
         }
         let (mut record, cancelled) = (self.draft()?, self.engine.stopping.child_token());
         *self.cell.download.lock() = Some((progress.clone(), cancelled.clone()));
-        let fetched = self.fetch_all(&mut record, &progress, &cancelled).await;
+        let fetch = self.fetch_all(&mut record, &progress, &cancelled);
+        let fetched = self.engine.on_account_of(Some(self.id()), fetch).await;
         *self.cell.download.lock() = None;
         let disk = match fetched {
             Err(error) if error.kind == ErrorKind::Damaged => {
@@ -163,9 +171,9 @@ impl Turn {
         }
         // Files that shared blocks, or that a fork had for free, each count now. That must not leave the disk over its quota.
         let id = disk.id;
-        match engine.with_pool(move |pool| pool.usage(id.0)).await? < record.resources.disk.0 {
-            true => Ok(disk),
-            false => engine.copy(id, Kind::Disk).await,
-        }
+        let used = Size(engine.with_pool(move |pool| pool.usage(id.0)).await?);
+        let fits = used < record.resources.disk;
+        record.shared = if fits { Size(0) } else { used };
+        if fits { Ok(disk) } else { engine.copy(id, Kind::Disk).await }
     }
 }

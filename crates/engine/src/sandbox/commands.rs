@@ -16,7 +16,7 @@ use super::{Attachment, OPERATION_VARIABLE, Output, Sandbox, Transcript, journal
 use crate::admission::{self, require};
 use crate::guest::Call;
 use crate::model::{Command, CommandId, Operation, Outcome, Stage};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, SETUP_VARIABLE};
 
 const MAX_LABEL: usize = 4096;
 pub(super) const SIGKILL: i32 = 9;
@@ -75,6 +75,8 @@ impl Sandbox {
         let timeout = timeout.map(|(duration, scope)| Timeout { millis: duration.as_millis() as u64, scope });
         let id = CommandId::random().to_string();
         let operation = env.get(OPERATION_VARIABLE).cloned();
+        let is_setup =
+            env.get(SETUP_VARIABLE).is_some_and(|value| !matches!(value.trim(), "" | "0" | "false"));
         let profile = &self.record().profile;
         Ok(CommandSpec {
             id,
@@ -89,6 +91,7 @@ impl Sandbox {
             tag,
             service: None,
             operation,
+            is_setup,
             input,
             timeout,
         })

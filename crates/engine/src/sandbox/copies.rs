@@ -139,6 +139,7 @@ impl Sandbox {
         let record = turn.present_record()?;
         let seed = Seed {
             disk: record.disk,
+            files: crate::model::Size(record.shared.0 + self.disk_used().await?.0),
             services: record.services.clone(),
             env: self.given_env()?,
             origin: Some(format!("sandbox {}", record.id)),

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 
 use super::{Sandbox, output};
 use crate::guest::Guest;
-use crate::model::{Command, Outcome};
+use crate::model::{Command, Entry, Outcome};
 use crate::registry::Live;
 use crate::{ErrorKind, Result};
 
@@ -73,6 +73,10 @@ async fn copy(sandbox: &Sandbox, live: &Live, guest: &Guest, follow: bool) -> Re
     // After a restore or a restart, the guest tells of all its commands again.
     let mut seen = (since > 0).then(HashMap::new);
     while let Some(info) = reports.try_next().await? {
+        // Of two readers, one may be behind.
+        if info.exit.is_some() || live.recorded.load(Ordering::Acquire) < info.revision {
+            sandbox.cell.activity.note_command(&info);
+        }
         let (revision, command, key, exit) =
             (info.revision, info.id.clone(), info.operation.clone(), info.exit);
         if seen.is_none() && exit.is_some() {
@@ -102,6 +106,10 @@ async fn keep(sandbox: &Sandbox, live: &Live, guest: &Guest, info: CommandInfo, 
     let Some(command) = record(info) else { return Ok(()) };
     let awaits_receipt = command.operation.is_some() && command.outcome.is_some();
     let mut changes = vec![Change::PutCommand { sandbox: id.clone(), command: command.clone() }];
+    if let (true, Some(Outcome::Ended(exit))) = (command.is_setup, command.outcome) {
+        let to = Timestamp::from_millisecond(exit.at_ms).unwrap_or_default();
+        changes.push(Change::meter(id.clone(), vec![Entry::SetUp { from: command.started_at, to }]));
+    }
     if end > known {
         let output = match output::fetch(guest, command.id.as_str(), end).await {
             Err(error) if error.kind == ErrorKind::Interrupted => return Err(error),
@@ -129,6 +137,7 @@ fn record(info: CommandInfo) -> Option<Command> {
         user: info.user.chars().take(256).collect(),
         service: info.service.map(|name| name.chars().take(256).collect()),
         operation: info.operation.map(|key| key.chars().take(256).collect()),
+        is_setup: info.is_setup,
         started_at: Timestamp::from_millisecond(info.started_at_ms).ok()?,
         outcome: info.exit.map(Outcome::Ended),
     })

@@ -156,14 +156,14 @@ impl Sandbox {
     }
 
     pub fn metrics(&self) -> Vec<Sample> {
-        self.cell.live().map(|live| live.history.lock().samples.iter().copied().collect()).unwrap_or_default()
+        self.cell.live().map(|live| live.watch.lock().samples.iter().copied().collect()).unwrap_or_default()
     }
 
     /// The memory that it uses now, and its share of its CPUs as last sampled. Both are 0 while it has no processes.
     pub fn load(&self) -> Result<(Size, f32)> {
         let Some(live) = self.cell.live() else { return Ok((Size(0), 0.0)) };
         let last =
-            live.history.lock().samples.back().filter(|_| self.record().state == State::Running).copied();
+            live.watch.lock().samples.back().filter(|_| self.record().state == State::Running).copied();
         Ok((Size(live.instance.usage()?.memory_bytes), last.map_or(0.0, |sample| sample.cpu_percent)))
     }
 

@@ -168,6 +168,7 @@ impl Turn {
         let record = Arc::new(model::Sandbox { reason, ..record.ok_or_else(woken)? });
         changes.extend([
             Change::UpdateSandbox(record.clone()),
+            Change::meter_record(&record),
             Change::AddEvent { sandbox: self.id(), event: moved(&old, &to.node, reason) },
             Note::Changed(self.subject()?, Vec::new()).to(&to.node)?,
         ]);

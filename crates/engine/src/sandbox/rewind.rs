@@ -239,6 +239,7 @@ impl Turn {
             template: seed.template,
             template_name: seed.template_name,
             disk: disk.id,
+            shared: seed.files,
             memory,
             services: seed.services,
             lineage: Lineage::after(seed.spans),

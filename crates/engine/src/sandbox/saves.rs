@@ -144,6 +144,7 @@ impl Sandbox {
             mounts,
             ancestors,
             disk,
+            files: model::Size(store::tree(&address, &commit, store::UPPER)?.bytes),
             memory,
             resources: saved.resources,
             services: saved.services,

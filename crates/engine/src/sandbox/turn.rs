@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use hibernal_catalog::{Change, OperationChange, Survives};
+use hibernal_catalog::{Change, MeterChange, OperationChange, Survives};
 use hibernal_net::Link;
 use hibernal_runtime::Instance;
 use jiff::Timestamp;
@@ -13,6 +13,7 @@ use super::{Sandbox, asks, journal};
 use crate::boot::Booted;
 use crate::gate::Gate;
 use crate::guest::Guest;
+use crate::meters::Watch;
 use crate::model::{self, Event, EventKind, Reason, Recovery, State, StateKind, word};
 use crate::registry::Live;
 use crate::{Result, crash, store};
@@ -97,7 +98,14 @@ impl Turn {
             if is_freeze_or_thaw || is_restore { Survives::ServerCrash } else { Survives::PowerCut };
         let volumes = self.engine.volumes_written_by(&record).await?;
         let marks = self.engine.mark(store::of_sandbox(&record).into_iter().chain(volumes), &mut changes);
+        let entries = self.engine.entries_for(&self.cell, &record);
+        let mut meter = (!entries.is_empty()).then(|| Change::meter(record.id.clone(), entries));
+        // A pause or a wake does not wait for its entry. If that is lost, the next server makes it.
+        changes.extend(meter.take_if(|_| survives == Survives::PowerCut));
         self.engine.catalog.commit_to(survives, changes).await?;
+        if let Some(meter) = meter {
+            self.engine.catalog.defer(meter).await;
+        }
         lost.into_iter().filter(|id| *id != before.disk).for_each(|id| self.engine.janitor.dispose(id));
         self.engine.schedule.notice(record.due_at());
         self.cell.set_record(record.clone());
@@ -145,7 +153,7 @@ impl Turn {
 
     pub(crate) async fn run_on(&self, Booted { instance, link, guest, has_memory }: Booted) {
         self.brief(&guest, has_memory).await;
-        let live = self.go_live(instance, link, has_memory);
+        let live = self.go_live(instance, link, has_memory, Watch::new(false));
         self.trust_authority(&live, &guest).await;
         self.use_guest(&live, guest.clone());
         if !has_memory {
@@ -154,7 +162,13 @@ impl Turn {
     }
 
     /// From here on the sandbox stays in memory, and the guest's death is noticed.
-    pub(super) fn go_live(&self, instance: Arc<dyn Instance>, link: Arc<Link>, is_ready: bool) -> Arc<Live> {
+    pub(super) fn go_live(
+        &self,
+        instance: Arc<dyn Instance>,
+        link: Arc<Link>,
+        is_ready: bool,
+        watch: Watch,
+    ) -> Arc<Live> {
         let live = Live {
             gate: Gate::new(instance.clone()),
             instance,
@@ -163,7 +177,7 @@ impl Turn {
             guest: Default::default(),
             recorded: Default::default(),
             kept_bytes: Default::default(),
-            history: Default::default(),
+            watch: watch.into(),
             keepers: Default::default(),
             ready: Default::default(),
         };
@@ -234,7 +248,10 @@ impl Turn {
             && (self.cell.live().is_none() || self.flush_cache().await.is_err());
         let recovery = Some(Recovery { is_unflushed, ..Recovery::now(reason, detail.clone()) });
         let record = model::Sandbox { state: State::Stopped, recovery, ..self.draft()? };
-        self.announce(record, Event { detail, ..Event::now(EventKind::Stopped, reason) }).await?;
+        let unseen =
+            self.cell.live().is_none().then(|| Change::Meters(MeterChange::Interrupt(self.id(), None)));
+        let event = Event { detail, ..Event::now(EventKind::Stopped, reason) };
+        self.announce_with(record, event, unseen.into_iter().collect()).await?;
         self.halt().await
     }
 }

@@ -15,7 +15,8 @@ use super::turn::Turn;
 use crate::admission::from_now;
 use crate::boot::{Booted, Plan, restore_failed};
 use crate::guest::Guest;
-use crate::model::{self, Depth, Event, EventKind, MemoryImage, Reason, State, Wake};
+use crate::meters::Watch;
+use crate::model::{self, Depth, Entry, Event, EventKind, MemoryImage, Reason, State, Wake};
 use crate::{Error, ErrorKind, Result, Usage, WantedResources, crash};
 
 /// A wake that names no timeout leaves at least this much time.
@@ -77,7 +78,11 @@ impl Sandbox {
 
     /// Takes over from an earlier server, which may have died between a record and its deed.
     pub(crate) async fn adopt(&self, instance: Option<Arc<dyn Instance>>, loss: Reason) -> Result<()> {
-        let turn = self.turn().await;
+        let (turn, record) = (self.turn().await, self.record());
+        self.engine
+            .catalog
+            .defer(Change::meter_since(record.changed_at, self.id(), Entry::Record(record)))
+            .await;
         let Some(instance) = instance else { return turn.lose_processes(loss).await };
         if self.record().state == State::Hibernated {
             let guest = Guest::connect(&*instance).await;
@@ -99,7 +104,7 @@ impl Sandbox {
         let record = self.record();
         let rules = self.engine.rules(&record).unwrap_or_else(|_| Rules::closed());
         let live = match self.engine.network.adopt(record.id.as_str(), rules).await {
-            Ok(link) => turn.go_live(instance, link, true),
+            Ok(link) => turn.go_live(instance, link, true, Watch::new(true)),
             // It must not run on under rules that are not known.
             Err(error) => {
                 instance.stop().await?;

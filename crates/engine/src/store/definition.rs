@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::model::{
-    Command, Event, Sandbox, Snapshot, SubvolumeId, Tag, Team, TeamId, Template, Volume, VolumeId,
+    Command, Event, Meter, Sandbox, Snapshot, SubvolumeId, Tag, Team, TeamId, Template, Volume, VolumeId,
 };
 
 /// The names of trees. A team's are those of its templates' ids.
@@ -26,6 +26,9 @@ pub(crate) struct SandboxSave {
     /// The last few, with their numbers.
     #[serde(default)]
     pub(crate) events: Vec<(u32, Event)>,
+    /// Added as the commit is written, since it is no reason for one.
+    #[serde(default, skip_serializing)]
+    pub(crate) meter: Option<Meter>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -27,6 +27,7 @@ const PASSES_FOR_RUNNING: usize = 96;
 const OTHER_PASSES: usize = 16;
 const PATIENCE_AT_START: Duration = Duration::from_secs(3);
 const PATIENCE_AT_STOP: Duration = Duration::from_secs(10);
+const PATIENCE_FOR_METERS: Duration = Duration::from_secs(3);
 
 impl Engine {
     /// A server that has been replaced should know before it serves, but none waits long for its store.
@@ -92,7 +93,9 @@ impl Engine {
         );
         // A node may never come back, and Kubernetes has its own limit.
         let patience = if self.cluster.is_some() { Duration::MAX } else { PATIENCE_AT_STOP };
-        drop(tokio::time::timeout(patience, saves).await);
+        if tokio::time::timeout(patience, saves).await.is_ok() {
+            drop(tokio::time::timeout(PATIENCE_FOR_METERS, self.save_usage()).await);
+        }
     }
 
     /// The sandboxes whose files can change.

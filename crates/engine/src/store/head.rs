@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{Stored, has_memory, of_sandbox, stand_ins};
 use crate::model::{
-    Command, Lineage, MemoryImage, NodeId, Reason, RecoveredSave, Recovery, Sandbox, Snapshot, State,
+    Command, Lineage, MemoryImage, NodeId, Reason, RecoveredSave, Recovery, Sandbox, Size, Snapshot, State,
     SubvolumeId, Volume,
 };
 use crate::{Engine, Error, ErrorKind, Result};
@@ -52,6 +52,7 @@ impl Head {
             node: node.clone(),
             generation: record.generation + 1,
             disk: SubvolumeId::random(),
+            shared: Size(0),
             memory: memory.map(|image| MemoryImage { id: SubvolumeId::random(), is_copy: true, ..image }),
             state: if is_present { State::Archived } else { record.state },
             reason: if is_present { Reason::HostLost } else { record.reason },
@@ -167,6 +168,7 @@ impl Engine {
             node: to.clone(),
             generation: old.generation + 1,
             disk: SubvolumeId::random(),
+            shared: Size(0),
             memory: old.memory.clone().map(|image| MemoryImage { id: SubvolumeId::random(), ..image }),
             ..old.clone()
         };

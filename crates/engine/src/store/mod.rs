@@ -16,6 +16,7 @@ mod rehearse;
 mod standing;
 mod teams;
 mod upkeep;
+mod usage;
 mod verify;
 mod volumes;
 
@@ -102,6 +103,7 @@ impl Saver {
         };
         admission::check_saving(&defaults)?;
         admission::check_span(settings.grace).and(admission::from_now(settings.archive_after))?;
+        admission::check_span(settings.usage_interval)?;
         anyhow::ensure!(settings.max_lag.is_zero() || settings.url.is_some(), NO_STORE_TO_WAIT_FOR);
         anyhow::ensure!(!settings.encrypts || settings.url.is_some(), "--encrypt-store needs --store");
         let open = |url| Store::open(url, OWNERS, settings.grace, key);

@@ -21,6 +21,10 @@ fn id_of(subject: &Subject) -> Result<SandboxId> {
 impl Engine {
     /// Those who ask at the same time share an entry.
     pub(crate) async fn publish_operations(self: &Arc<Self>, subject: &Subject) -> Result<()> {
+        self.on_account_of(Some(id_of(subject)?), self.append_operations(subject)).await
+    }
+
+    async fn append_operations(self: &Arc<Self>, subject: &Subject) -> Result<()> {
         let (store, id) = (self.saver.store()?, id_of(subject)?);
         let _alone = self.saver.logs.lock(subject.clone()).await;
         loop {

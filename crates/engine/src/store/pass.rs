@@ -21,7 +21,7 @@ use super::ledger::Ledger;
 use super::{
     GUEST, MEMORY, SandboxSave, SnapshotSave, Stored, TEMPLATE, TeamSave, UPPER, VolumeSave, of_team,
 };
-use crate::model::{MemoryImage, State, SubvolumeId, TeamId, Template, Volume};
+use crate::model::{Entry, MemoryImage, SandboxId, Size, State, SubvolumeId, TeamId, Template, Volume};
 use crate::sandbox::Capture;
 use crate::{Engine, Error, ErrorKind, Result, Sandbox, crash};
 
@@ -134,7 +134,7 @@ impl Engine {
                 shown,
                 guest: None,
             };
-            let result = pass.run(care).await;
+            let result = self.on_account_of(self.payer_of(subject).await, pass.run(care)).await;
             if let Err(error) = &result
                 && error.kind != ErrorKind::Interrupted
                 && !self.stopping.is_cancelled()
@@ -377,7 +377,8 @@ impl Pass<'_> {
         engine.publish_operations(self.subject).await?;
         let recent = engine.catalog.last_event(&record.id).await?.saturating_sub(SAVED_EVENTS);
         let events = engine.catalog.events(&record.id, recent, SAVED_EVENTS).await?;
-        let mut definition = SandboxSave { sandbox: (*record).clone(), template, commands, events };
+        let mut definition =
+            SandboxSave { sandbox: (*record).clone(), template, commands, events, meter: None };
         definition.sandbox.saving.leave_out = leave_out.into_iter().collect();
         let (image, mut shown_at) = (fitting(&record.memory, &saved), at);
         // The files do not wait for the memory, which takes far longer and is given up at a wake.
@@ -484,6 +485,17 @@ impl Pass<'_> {
         Ok(())
     }
 
+    fn sandbox_id(&self) -> Option<SandboxId> {
+        self.subject.id.parse().ok().filter(|_| self.subject.kind == SubjectKind::Sandbox)
+    }
+
+    async fn with_meter(&self, mut commit: Commit) -> Result<Commit> {
+        if let Some(sandbox) = self.sandbox_id() {
+            commit.definition["meter"] = serde_json::json!(self.engine.catalog.meter(&sandbox).await?);
+        }
+        Ok(commit)
+    }
+
     /// Writes nothing if the last commit says the same.
     async fn commit(&mut self, at: Timestamp, definition: &impl Serialize) -> Result<()> {
         let commit = Commit {
@@ -491,7 +503,9 @@ impl Pass<'_> {
             blobs: self.guest.iter().map(|(_, guest)| (GUEST.into(), *guest)).collect(),
             definition: serde_json::to_value(definition).map_err(anyhow::Error::from)?,
         };
-        let address = match self.last.take().filter(|(_, last)| *last == commit) {
+        let same = self.last.take().filter(|(_, last)| *last == commit);
+        let is_new = same.is_none();
+        let address = match same {
             Some((address, _)) => address,
             None => {
                 let at = at.max(self.floor + Duration::from_millis(1));
@@ -501,7 +515,8 @@ impl Pass<'_> {
                     save: SaveId::new(self.generation, self.term, at),
                 };
                 self.engine.reach_horizon(address.save).await?;
-                self.engine.heed(self.writer.commit(&address, &commit).await).await?;
+                let whole = self.with_meter(commit.clone()).await?;
+                self.engine.heed(self.writer.commit(&address, &whole).await).await?;
                 crash::point("save.committed");
                 address
             }
@@ -510,7 +525,11 @@ impl Pass<'_> {
             let guest = self.guest.filter(|(image, _)| image == id).map(|(_, guest)| guest);
             Stored { address: address.clone(), saved: saved.clone(), guest }.put(*id)
         };
-        let changes = self.shown.iter().map(note).collect::<Result<_>>()?;
+        let mut changes: Vec<_> = self.shown.iter().map(note).collect::<Result<_>>()?;
+        if let Some(sandbox) = self.sandbox_id().filter(|_| is_new) {
+            let own = [UPPER, MEMORY].iter().filter_map(|name| commit.trees.get(*name));
+            changes.push(Change::meter(sandbox, vec![Entry::Saved(Size(own.map(|tree| tree.bytes).sum()))]));
+        }
         *self.last = Some((address, commit));
         Ok(self.engine.catalog.commit_to(Survives::ServerCrash, changes).await?)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use hibernal_catalog::Change;
+use hibernal_catalog::{Change, MeterChange};
 use hibernal_store::{Marker, SaveId, Store, Subject, SubjectKind, unless};
 use jiff::Timestamp;
 
@@ -93,6 +93,7 @@ impl Engine {
             let generation = self.claim_store(place, Some((generation, marker)), true).await?;
             crash::point("recover.claimed");
             unless(&self.stopping, store.cut_off(generation)).await?;
+            self.recover_meters(report).await?;
         }
         // What this server has deleted is still in the store until its mark is cleared.
         let is_news = |subject: &Subject| !owned || !self.saver.ledgers.lock().contains_key(subject);
@@ -112,6 +113,7 @@ impl Engine {
             for (subject, log) in logs.iter().filter(|_| report.problems.is_empty()) {
                 unless(&self.stopping, store.drop_entries(generation + 1, subject, log)).await?;
             }
+            self.end_stray_meters().await?;
             self.complete_recovery(place).await?;
         }
         self.schedule.notice(Some(Timestamp::now()));
@@ -223,7 +225,8 @@ impl Engine {
         report: &mut Recovered,
     ) -> Result<()> {
         let Head { address, commit, .. } = head;
-        let SandboxSave { sandbox: mut record, template, commands, events } = definition(address, commit)?;
+        let SandboxSave { sandbox: mut record, template, commands, events, meter } =
+            definition(address, commit)?;
         let here = match self.peek(&record.id).await {
             Err(error) if error.kind == ErrorKind::NoSandbox => None,
             found => Some(found?),
@@ -260,15 +263,23 @@ impl Engine {
         let put = |(sequence, event)| Change::PutEvent { sandbox: id.clone(), sequence, event };
         let next = events.last().map_or(0, |(last, _)| *last).saturating_add(UNSAVED_EVENTS);
         let changes = rows.into_iter().chain(commands.into_iter().map(keep)).chain(operations);
-        let changes: Vec<_> = changes.chain(events.into_iter().map(put)).collect();
+        let meter = meter.map(|meter| MeterChange::Restore(meter.into()));
+        let meter = meter.into_iter().chain([MeterChange::Interrupt(id.clone(), Some(address.save.at))]);
+        let changes: Vec<_> =
+            changes.chain(events.into_iter().map(put)).chain(meter.map(Change::Meters)).collect();
         let event = Event::now(EventKind::Recovered, Reason::HostLost)
             .about(format_args!("from save {}", address.save));
         match here {
             Some(sandbox) => sandbox.replace_with(record, address, event, changes).await?,
             None => {
-                let added = [Change::AddSandbox(record.into()), put((next, event))];
+                let record = Arc::new(record);
+                let added = [Change::AddSandbox(record.clone()), put((next, event))];
                 let subject = is_outdated.then(|| address.subject.clone());
-                self.commit_about(subject, added.into_iter().chain(changes).collect()).await?;
+                self.commit_about(
+                    subject,
+                    added.into_iter().chain(changes).chain([Change::meter_record(&record)]).collect(),
+                )
+                .await?;
             }
         }
         report.sandboxes.extend(is_present.then_some(RecoveredSandbox { id, name, save }));

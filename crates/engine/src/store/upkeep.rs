@@ -1,4 +1,4 @@
-//! What the server does to its store by itself: collecting it, and archiving sandboxes into it.
+//! What the server does to its store by itself: collecting it, archiving sandboxes, and saving the meters.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -62,6 +62,9 @@ impl Engine {
             }
             if result.as_ref().map_or(true, |report| report.bytes_condemned > 0) {
                 upkeep.note_write();
+            }
+            if let Ok(report) = &result {
+                engine.count_stored(&report.bytes_by_subject).await?;
             }
             *upkeep.failure.lock() = result.as_ref().err().map(|error| error.message.clone());
             result
@@ -155,5 +158,17 @@ pub(super) async fn run(engine: Arc<Engine>) {
             };
         }
     };
-    tokio::join!(collect, archive);
+    let save_usage = async {
+        let pause = || tokio::time::sleep(engine.settings.store.usage_interval);
+        while engine.stopping.run_until_cancelled(pause()).await.is_some() {
+            if is_owner()
+                && engine.is_steward()
+                && let Err(error) = engine.save_usage().await
+                && !engine.stopping.is_cancelled()
+            {
+                tracing::warn!("cannot save the meters: {error}");
+            }
+        }
+    };
+    tokio::join!(collect, archive, save_usage);
 }

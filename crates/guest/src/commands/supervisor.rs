@@ -84,7 +84,7 @@ impl<'a> Supervisor<'a> {
             launching.send_if_modified(|all| all.extract_if(.., |(pid, _)| *pid == worker.pid).count() > 0);
         let Started { pid, user } = started??;
 
-        let CommandSpec { id, argv, env, cwd, tag, service, operation, input, timeout, .. } = spec;
+        let CommandSpec { id, argv, env, cwd, tag, service, operation, is_setup, input, timeout, .. } = spec;
         let info = CommandInfo {
             id,
             pid,
@@ -95,6 +95,7 @@ impl<'a> Supervisor<'a> {
             tag,
             service,
             operation: operation.filter(|_| is_owned),
+            is_setup,
             output_bytes: 0,
             started_at_ms: now_ms(),
             exit: None,

@@ -46,12 +46,14 @@ impl Init {
         self.network_namespace().is_ok()
     }
 
-    pub(crate) fn network_bytes(&self) -> Result<u64> {
+    /// The bytes received and sent.
+    pub(crate) fn traffic(&self) -> Result<(u64, u64)> {
         let links = std::io::read_to_string(std::fs::File::from(self.open("net/dev")?))?;
         let counters =
             links.lines().find_map(|line| line.trim_start().strip_prefix("eth0:")).unwrap_or_default();
         // Eight columns for what was received, then eight for what was sent; the first of each is bytes.
-        Ok(counters.split_whitespace().step_by(8).filter_map(|count| count.parse::<u64>().ok()).sum())
+        let mut bytes = counters.split_whitespace().step_by(8).filter_map(|count| count.parse().ok());
+        Ok((bytes.next().unwrap_or(0), bytes.next().unwrap_or(0)))
     }
 
     pub(crate) fn kill(&self) {

@@ -19,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::cgroup::Cgroup;
+use super::cgroup::{Cgroup, Probe};
 use super::init::Init;
 use super::{Containers, attach, launch, mount_table, mounts, processes};
 use crate::{Instance, Limits, Mount, Usage};
@@ -34,6 +34,7 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub(super) struct Container {
     pub(super) init: Init,
     cgroup: Cgroup,
+    probe: Probe,
     runtime: Containers,
     /// Whether the guest of a restored container is still among the workload.
     unsettled: Mutex<bool>,
@@ -41,7 +42,13 @@ pub(super) struct Container {
 
 impl Container {
     pub(super) fn new(pid: Pid, cgroup: Cgroup, runtime: Containers) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { init: Init::new(pid)?, cgroup, runtime, unsettled: Mutex::default() }))
+        Ok(Arc::new(Self {
+            init: Init::new(pid)?,
+            cgroup,
+            probe: Probe::default(),
+            runtime,
+            unsettled: Mutex::default(),
+        }))
     }
 
     /// During a restore the cgroup also holds CRIU, and the image in the page cache.
@@ -57,7 +64,7 @@ impl Container {
 
     /// Before anything runs. CRIU is still there, so a workload that was at its limit gets a little more.
     pub(super) async fn end_limits(&self, limits: Limits) -> Result<()> {
-        let memory_bytes = limits.memory_bytes.max(self.cgroup.usage()?.memory_bytes + CRIU_REST);
+        let memory_bytes = limits.memory_bytes.max(self.cgroup.memory()?.0 + CRIU_REST);
         self.with_cgroup(self.limiter(Limits { memory_bytes, ..limits })?).await
     }
 
@@ -210,7 +217,11 @@ impl Instance for Container {
     }
 
     fn usage(&self) -> Result<Usage> {
-        Ok(Usage { network_bytes: self.init.network_bytes()?, ..self.cgroup.usage()? })
+        self.probe.usage(&self.cgroup, &self.init)
+    }
+
+    fn cpu_time(&self) -> Result<Duration> {
+        self.probe.cpu_time(&self.cgroup)
     }
 
     fn oom_kills(&self) -> Result<u64> {

@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use super::line::Line;
 use super::{Facts, Kernel};
-use crate::container::cgroup::Cgroup;
+use crate::container::cgroup::{Cgroup, Probe};
 use crate::container::init::Init;
 use crate::host::Host;
 use crate::manifest::Manifest;
@@ -43,6 +43,7 @@ pub(super) struct Walled {
     host: Arc<Host>,
     kernel: Arc<dyn Kernel>,
     cgroup: Cgroup,
+    probe: Probe,
     facts: Facts,
     line: Line,
     state: Mutex<State>,
@@ -85,6 +86,7 @@ impl Walled {
             host,
             kernel,
             cgroup,
+            probe: Probe::default(),
             facts,
             line,
             state: state.into(),
@@ -302,7 +304,11 @@ impl Instance for Walled {
     }
 
     fn usage(&self) -> Result<Usage> {
-        Ok(Usage { network_bytes: self.init.network_bytes()?, ..self.cgroup.usage()? })
+        self.probe.usage(&self.cgroup, &self.init)
+    }
+
+    fn cpu_time(&self) -> Result<Duration> {
+        self.probe.cpu_time(&self.cgroup)
     }
 
     fn oom_kills(&self) -> Result<u64> {

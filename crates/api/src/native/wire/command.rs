@@ -34,6 +34,9 @@ pub struct NewCommand {
     /// Ends the answer after its first line. The command goes on either way if the client leaves.
     #[serde(default)]
     pub detach: bool,
+    /// Counts its time as set-up, as the variable `HIBERNAL_SETUP=1` does.
+    #[serde(default)]
+    pub setup: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -68,6 +71,9 @@ pub struct Command {
     pub service: Option<String>,
     /// The key that it was started with.
     pub operation: Option<String>,
+    /// Whether it was marked as set-up.
+    #[serde(default)]
+    pub setup: bool,
     pub started_at: Timestamp,
     /// Null while the command runs.
     pub exit: Option<Exit>,
@@ -79,8 +85,9 @@ impl From<model::Command> for Command {
             Outcome::Ended(exit) => exit.into(),
             Outcome::Interrupted { at } => Exit::interrupted(at),
         });
-        let model::Command { id, pid, argv, user, service, operation, started_at, .. } = command;
-        Self { id: id.to_string(), pid, argv, user, service, operation, started_at, exit }
+        let model::Command { id, pid, argv, user, service, operation, is_setup: setup, started_at, .. } =
+            command;
+        Self { id: id.to_string(), pid, argv, user, service, operation, setup, started_at, exit }
     }
 }
 

@@ -9,6 +9,7 @@ mod snapshot;
 mod store;
 mod team;
 mod template;
+mod usage;
 mod volume;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,7 @@ pub use self::snapshot::*;
 pub use self::store::*;
 pub use self::team::*;
 pub use self::template::*;
+pub use self::usage::*;
 pub use self::volume::*;
 pub use crate::extract::IDEMPOTENCY_KEY;
 use crate::refusal::Refusal;

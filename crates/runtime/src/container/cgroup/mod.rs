@@ -10,6 +10,7 @@
 mod control;
 mod freezer;
 mod hierarchies;
+mod probe;
 mod whole;
 
 use std::fs::{self, File};
@@ -17,7 +18,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::{Pid, Signal};
@@ -27,9 +27,10 @@ use serde::{Deserialize, Serialize};
 use self::control::{field, read, remove_all, walk, write};
 pub(crate) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
+pub(crate) use self::probe::Probe;
 pub(crate) use self::whole::take_own_as_root;
 use super::user_namespace::ROOT_ID;
-use crate::{Limits, Usage};
+use crate::Limits;
 
 const GUEST: &str = "guest";
 const WORK: &str = "work";
@@ -238,21 +239,13 @@ impl Cgroup {
             .collect()
     }
 
-    pub(crate) fn usage(&self) -> Result<Usage> {
-        let cpu = read(self.file(WORK, "cpuacct.usage", "cpu.stat"))?;
+    /// What the kernel cannot reclaim, and the cache.
+    pub(crate) fn memory(&self) -> Result<(u64, u64)> {
         let memory = read(self.file(WORK, "memory.stat", "memory.stat"))?;
-        let cpu_time = match self.hierarchies.v2 {
-            true => Duration::from_micros(field(&cpu, "usage_usec")?),
-            false => Duration::from_nanos(cpu.trim().parse()?),
-        };
         // Shared memory is counted as cache, but with no swap it cannot be reclaimed.
         let shared = field(&memory, self.pick("total_shmem", "shmem"))?;
-        Ok(Usage {
-            cpu_time,
-            memory_bytes: field(&memory, self.pick("total_rss", "anon"))? + shared,
-            cache_bytes: field(&memory, self.pick("total_cache", "file"))?.saturating_sub(shared),
-            network_bytes: 0,
-        })
+        let cache = field(&memory, self.pick("total_cache", "file"))?.saturating_sub(shared);
+        Ok((field(&memory, self.pick("total_rss", "anon"))? + shared, cache))
     }
 
     pub(crate) fn oom_kills(&self) -> Result<u64> {

@@ -5,6 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -349,3 +350,15 @@ def test_hibernated_sandbox_cannot_be_shrunk_below_its_memory(box: Box) -> None:
         box.call("POST", "resize", json={"memory_bytes": 64 * MIB})
     box.call("POST", "resize", json={"memory_bytes": 200 * MIB, "cpus": 1})
     assert python("[len(heap), len(os.sched_getaffinity(0))]") == [150 << 20, 1]
+
+
+def test_worker_that_was_frozen_as_it_started_does_not_fail_the_dump(server: Server, box: Box) -> None:
+    work = [path for path in kernel.cgroups(server.owner) if path.match(f"{box.id}/work")]
+    for name, frozen in [("freezer.state", "FROZEN"), ("cgroup.freeze", "1")]:
+        for switch in (path / name for path in work if (path / name).exists()):
+            switch.write_text(frozen)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(box.write, "file", b"text")
+        until(lambda: all((path / "cgroup.procs").read_text() for path in work))
+        box.pause("hibernated")
+    assert box.out("echo well") == "well" and box.info()["boots"] == 1

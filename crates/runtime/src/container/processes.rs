@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use rustix::process::Pid;
 
-use super::cgroup::Cgroup;
+use super::cgroup::{Cgroup, MOUNTS};
 
 /// How long a workload that was caught at a bad instant runs on, and how often.
 const NUDGE: Duration = Duration::from_micros(500);
@@ -60,6 +60,14 @@ fn program(pid: i32) -> Option<(u64, u64)> {
     std::fs::metadata(format!("/proc/{pid}/exe")).ok().map(|file| (file.dev(), file.ino()))
 }
 
+/// A fork of the guest that was frozen on its way into the workload, before it could close the cgroup's descriptors.
+fn is_unsettled(pid: i32, guest: i32) -> bool {
+    let descriptors = || std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let is_cgroup =
+        |entry: std::fs::DirEntry| entry.path().read_link().is_ok_and(|to| to.starts_with(MOUNTS));
+    pid != guest && program(pid) == program(guest) && descriptors().any(is_cgroup)
+}
+
 /// Blocks. The guest must be able to run, and goes on without any shepherd that this ends.
 pub(super) fn prepare_for_dump(cgroup: &Cgroup, guest: Pid) -> Result<()> {
     let mut nudges = 0..MOST_NUDGES;
@@ -73,10 +81,14 @@ pub(super) fn prepare_for_dump(cgroup: &Cgroup, guest: Pid) -> Result<()> {
         if let Some((_, stopped)) = all.iter().find(|(pid, _)| !cgroup.is_v2() && is_stopped(**pid)) {
             bail!("{:?} is stopped, as by Ctrl-Z", stopped.name);
         }
-        if let Some((_, child)) =
-            all.iter().find(|(pid, process)| program(**pid).is_some() && share_memory(**pid, process.parent))
-        {
-            ensure!(nudges.next().is_some(), "{:?} shares its parent's memory", child.name);
+        let sharer = all.iter().find(|(pid, it)| program(**pid).is_some() && share_memory(**pid, it.parent));
+        let mut forks = cgroup.beside_guest().into_iter().map(Pid::as_raw_pid).chain(all.keys().copied());
+        let hitch = sharer.map(|(_, child)| format!("{:?} shares its parent's memory", child.name));
+        let hitch = hitch.or_else(|| {
+            forks.any(|pid| is_unsettled(pid, guest)).then(|| "a command is still starting".into())
+        });
+        if let Some(hitch) = hitch {
+            ensure!(nudges.next().is_some(), hitch);
             cgroup.thaw()?;
             std::thread::sleep(NUDGE);
             cgroup.freeze()?;

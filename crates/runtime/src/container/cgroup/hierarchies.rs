@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::control::{read, remove, write};
 
-pub(super) const MOUNTS: &str = "/sys/fs/cgroup";
+pub(crate) const MOUNTS: &str = "/sys/fs/cgroup";
 /// Nothing is set in the last, but Docker starts no container without it.
 const V1_CONTROLLERS: [&str; 7] = ["freezer", "memory", "pids", "cpu", "cpuacct", "cpuset", "devices"];
 const V2_CONTROLLERS: [&str; 4] = ["memory", "pids", "cpu", "cpuset"];

@@ -25,8 +25,8 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
 use self::control::{field, read, remove_all, walk, write};
-pub(crate) use self::hierarchies::Hierarchies;
 use self::hierarchies::enable_controllers;
+pub(crate) use self::hierarchies::{Hierarchies, MOUNTS};
 pub(crate) use self::probe::Probe;
 pub(crate) use self::whole::take_own_as_root;
 use super::user_namespace::ROOT_ID;
@@ -259,6 +259,11 @@ impl Cgroup {
 
     fn processes(&self, part: &str) -> Vec<Pid> {
         control::processes(&self.freezer().join(part))
+    }
+
+    /// The guest, and any of its workers that is passing through.
+    pub(crate) fn beside_guest(&self) -> Vec<Pid> {
+        self.processes(GUEST)
     }
 
     pub(crate) fn workload(&self) -> Vec<Pid> {

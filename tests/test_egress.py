@@ -264,3 +264,13 @@ def test_sandboxs_own_proxy_is_used_over_tls_and_its_password_is_never_shown(
         assert not fetches(box, NAME)
     change(box, proxy={"address": ""})
     assert fetches(box, NAME) and len(proxy.requests) == 1
+
+
+def test_name_that_a_sandbox_may_not_resolve_is_not_looked_up_for_it(
+    another_server: Callable[..., Server], world: World
+) -> None:
+    box = another_server("--egress-allow=*.example.test").create(network={"allow": [PUBLIC]})
+    asked = len(world.queries)
+    assert box.run(f"wget -qO- --header 'Host: leak.example.test' http://{PUBLIC}/hello").code == 1
+    until(lambda: f"tcp {PUBLIC}:80 for leak.example.test" in denials(box))
+    assert world.queries[asked:] == []

@@ -133,8 +133,11 @@ async fn look_up(
     Ok((reply, addresses))
 }
 
-/// As if the sandbox had asked. There are none if the lookup fails.
+/// As if the sandbox had asked. There are none if the lookup fails, or is one that the sandbox may not make.
 pub(crate) async fn addresses_of(client: &Client, name: &str) -> Vec<Ipv4Addr> {
+    if !client.rules().resolves(&client.bounds, name) {
+        return Vec::new();
+    }
     for transport in [Transport::Datagram, Transport::Stream] {
         match timeout(PATIENCE, look_up(client, name, TYPE::A.into(), transport)).await {
             Ok(Ok((reply, _)))

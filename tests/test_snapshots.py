@@ -325,3 +325,17 @@ def test_e2b_snapshot_is_a_template_and_a_reused_name_moves_on(sandbox: Sandbox)
     sandbox.pause()
     with pytest.raises(SandboxException, match="resume it first"):
         sandbox.fork()
+
+
+@pytest.mark.parametrize(
+    ("command", "step"), [("rm --purge", "remove.recorded"), ("reset", "rewind.recorded")]
+)
+def test_crash_leaves_no_undo_snapshot_of_what_was_destroyed(
+    server: Server, box: Box, command: str, step: str
+) -> None:
+    box.roll_back("template")
+    server.restart(crash_at=step)
+    server.cli(*command.split(), box.id, check=False)
+    server.process.wait(60)
+    server.start()
+    assert server.call("GET", "snapshots")["snapshots"] == []

@@ -170,11 +170,13 @@ impl Turn {
             Change::Operations(self.id(), OperationChange::Forget),
             Change::TrimOutput { sandbox: self.id(), keep: 0 },
         ];
+        // First, since after a crash nothing would come back for them.
+        self.forget_undo_snapshots(None).await?;
         self.announce_with(record, Event::now(EventKind::Purged, reason), forget).await?;
         crash::point("remove.recorded");
         self.halt().await?;
         self.engine.janitor.dispose(disk);
-        self.dismiss_workers().await.and(self.forget_undo_snapshots().await)
+        self.dismiss_workers().await
     }
 
     pub(super) async fn dismiss_workers(&self) -> Result<()> {

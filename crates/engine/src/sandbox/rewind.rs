@@ -103,6 +103,8 @@ impl Sandbox {
             (record.token_rotation, record.resets) = (record.token_rotation + 1, record.resets + 1);
             let rewind = async {
                 turn.dismiss_workers().await?;
+                // The point may be one of them, and is still to be copied.
+                turn.forget_undo_snapshots(Some(seed.disk)).await?;
                 let void = Change::Operations(turn.id(), OperationChange::Void(turn.engine.saver.tick()));
                 let seed = Seed { spans: Vec::new(), ..seed };
                 turn.become_copy_of(
@@ -113,7 +115,7 @@ impl Sandbox {
                 )
                 .await?;
                 // Again, for any that was being made.
-                turn.dismiss_workers().await.and(turn.forget_undo_snapshots().await)
+                turn.dismiss_workers().await.and(turn.forget_undo_snapshots(None).await)
             };
             turn.keeping_awake(Box::pin(turn.at_last(|_| rewind))).await
         })
@@ -261,10 +263,10 @@ impl Turn {
     }
 
     /// Nobody asked for these by name, and they hold files that a reset or a purge is meant to destroy.
-    pub(super) async fn forget_undo_snapshots(&self) -> Result<()> {
+    pub(super) async fn forget_undo_snapshots(&self, spared: Option<model::SubvolumeId>) -> Result<()> {
         let record = self.record();
         let mut own = self.engine.catalog.snapshots(&record.team, Some(&record.id), None, u32::MAX).await?;
-        own.retain(|snapshot| snapshot.is_undo);
+        own.retain(|snapshot| snapshot.is_undo && Some(snapshot.disk) != spared);
         for batch in own.chunks(MAX_PAGE as usize) {
             self.engine.replace_snapshots(batch, Vec::new()).await?;
         }

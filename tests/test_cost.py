@@ -110,6 +110,12 @@ def test_cards_compare_side_by_side_and_one_is_derived_from_a_machines_price(tmp
     assert run("example").stdout == EXAMPLE.read_text()
 
 
+def test_persistence_that_costs_more_for_each_task_pays_only_up_to_a_point() -> None:
+    flags = f"--active 10m {SIZE} --disk 0GiB --reset 2m --ephemeral-effort 1h --hourly-rate 1"
+    assert cost(flags)["pays_up_to_tasks"] == int(1 / (120 * RATE))
+    assert "pays only up to 126 tasks" in run(*flags.split()).stdout
+
+
 def test_amounts_are_read_as_people_type_them() -> None:
     found = cost("", "--active", "10 min", "--idle", "1.5h", "--disk", "5GB", "--memory", " 5 GiB")[
         "workload"
@@ -124,6 +130,7 @@ def test_amounts_are_read_as_people_type_them() -> None:
         ("--disk 5", "'--disk <SIZE>': \"5\" is not a size with a unit"),
         ("--setup 90", "'--setup <DURATION>': \"90\" is not a duration with a unit"),
         ("--tasks -3", "'--tasks <COUNT>': it cannot be negative"),
+        ("--setup -5s", "'--setup <DURATION>'"),
         ("--tasks nan", "'--tasks <COUNT>'"),
         ("--success-rate 80", "'--success-rate <PERCENT>': it is from 0% to 100%"),
         ("--effort 1h --hourly-rate -5", "'--hourly-rate <PRICE>': it cannot be negative"),

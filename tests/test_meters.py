@@ -252,7 +252,7 @@ def test_usage_is_grouped_and_a_team_sees_only_its_own(server: Server, team: Ser
 
 
 def test_metadata_stays_text_in_a_spreadsheet_and_a_terminal(team: Server) -> None:
-    formulas = ["=1+1", " @SUM(A1)", "-2+3", "\t+cmd"]
+    formulas = ["=1+1", " @SUM(A1)", "-2+3", "007", "\t+cmd"]
     others = ['a;=1,"b"\nc', "\x1b[2J\u202e", "naïve"]
     for value in formulas + others:
         team.create(metadata={"note": value}).remove(purge=True)
@@ -280,4 +280,20 @@ def test_server_prices_by_its_own_card(another_server: Callable[..., Server], tm
     assert page["sandboxes"][0]["cost"] == approx(usage(server, small)["running_seconds"], abs=TICK)
     idle = server.call("POST", "cost")["idle"]
     assert [(it["id"], it["monthly_cost"]) for it in idle] == [(large.id, 3), (small.id, 1)]
+    workload = {"disk_bytes": 7 * GIB, "workers": 2, "active_seconds": 10, "tasks": 1, "active_workspaces": 1}
+    (priced,) = server.call("POST", "cost", json={"workload": workload})["priced"]
+    assert (priced["workload"]["disk_used_bytes"], priced["ephemeral"]["active_compute"]) == (
+        None,
+        approx(30, rel=0.01),
+    )
     assert page["counts"] == {"running": 1, "stopped": 2} and in_use.state()[0] == "running"
+
+    # A short command is use, and a disk that is kept after its removal does not look larger for it.
+    before = server.call("GET", "overview", params={"search": in_use.id})["sandboxes"][0]["active_at"]
+    in_use.out("true")
+    usage(server, in_use)
+    assert server.call("GET", "overview", params={"search": in_use.id})["sandboxes"][0]["active_at"] != before
+    small.remove()
+    time.sleep(1)
+    (priced,) = server.call("POST", "cost", json={"sandbox": small.id})["priced"]
+    assert priced["workload"]["disk_bytes"] == approx(GIB, rel=0.01)

@@ -206,3 +206,19 @@ def test_two_servers_share_a_machine(box: Box, another_server: Callable[..., Ser
     other.reboot()
     assert box.out(f"curl -s http://{NAME}/hello") == "hello from outside"
     assert box.events() == ["created"]
+
+
+def test_stop_for_a_shutdown_hibernates_and_the_next_start_wakes_those_that_ran(
+    another_server: Callable[..., Server],
+) -> None:
+    server = another_server()
+    running, frozen = server.create(wake_on_access=False), server.create()
+    for box in [running, frozen]:
+        box.out("echo memory >/dev/shm/token")
+    frozen.pause()
+    server.process.send_signal(signal.SIGUSR1)
+    assert server.process.wait(120) == 0 and kernel.cgroups(server.owner) == []
+    server.start()
+    until(lambda: [it["id"] for it in server.list(state="running")] == [running.id])
+    assert frozen.state() == ("hibernated", "drain")
+    assert [box.out("cat /dev/shm/token") for box in [running, frozen]] == ["memory"] * 2

@@ -22,21 +22,21 @@ const PARTS = {
 /** @type {Way[]} */
 const WAYS = ["ephemeral", "persistent", "hybrid"];
 
-/** @type {[string, string[], number][]} A label, the fields of the workload that it sets, and its unit. */
+/** @type {[string, string, number][]} A label, the field of the workload that it sets, and its unit. */
 const ASSUMPTIONS = [
-  ["Tasks a month", ["tasks"], 1],
-  ["Workers a task", ["workers"], 1],
-  ["Active minutes", ["active_seconds", "worker_seconds"], 60],
-  ["Idle minutes", ["idle_seconds"], 60],
-  ["Set-up seconds", ["setup_seconds"], 1],
-  ["Disk in GiB", ["disk_used_bytes", "disk_bytes"], GIB],
+  ["Tasks a month", "tasks", 1],
+  ["Workers a task", "workers", 1],
+  ["Active minutes", "active_seconds", 60],
+  ["Idle minutes", "idle_seconds", 60],
+  ["Set-up seconds", "setup_seconds", 1],
+  ["Disk in GiB", "disk_used_bytes", GIB],
 ];
 
 /** @type {(label: string, value: string, note: string) => Element} */
 const tile = (label, value, note) => h("div", { class: "card tile" }, faint(label), h("strong", {}, value), faint(note));
 
 /** @param {Priced} priced */
-function tiles({ measured, ephemeral, persistent, break_even_tasks: even, rates: { currency } }) {
+function tiles({ measured, ephemeral, persistent, break_even_tasks: even, pays_up_to_tasks: most, rates: { currency } }) {
   const verdict = even === null ? "Never" : even === 1 ? "The first task" : `${figure(even)} tasks`;
   return h(
     "div",
@@ -44,7 +44,7 @@ function tiles({ measured, ephemeral, persistent, break_even_tasks: even, rates:
     tile("Measured", money(measured.total, currency), `since ${moment(measured.since)}`),
     tile("A month, persistent", money(persistent.total, currency), "workspaces are kept"),
     tile("A month, ephemeral", money(ephemeral.total, currency), "each task builds its own"),
-    tile("Keeping pays from", verdict, even === null ? "it saves less than it adds" : "a month, in each workspace"),
+    tile(most ? "Keeping pays up to" : "Keeping pays from", most ? `${figure(most)} tasks` : verdict, even === null ? "it saves less than it adds" : "a month, in each workspace"),
   );
 }
 
@@ -119,14 +119,14 @@ export function cost(status) {
 
   /** @param {Priced} priced */
   function assumptions({ workload: shown }) {
-    const fields = ASSUMPTIONS.map(([label, names, unit]) => {
+    const fields = ASSUMPTIONS.map(([label, name, unit]) => {
       /** @param {{ target: HTMLInputElement }} event */
       const onchange = ({ target }) => {
         if (!target.reportValidity()) return;
-        for (const name of names) workload[name] = target.value ? target.valueAsNumber * unit : null;
+        workload[name] = target.value ? target.valueAsNumber * unit : null;
         reload();
       };
-      const placeholder = Number(((shown[names[0]] ?? 0) / unit).toPrecision(3));
+      const placeholder = Number(((shown[name] ?? 0) / unit).toPrecision(3));
       return h("label", {}, label, h("input", { type: "number", min: 0, max: 1e6, step: "any", placeholder, onchange }));
     });
     const note = `The grey figures are measured, for ${figure(shown.active_workspaces ?? 0)} active workspaces of ${figure(shown.workspaces)}. `;

@@ -49,6 +49,7 @@ export function patch(old, fresh) {
     if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  if (old instanceof HTMLInputElement && old.hasAttribute("value") && old !== document.activeElement) old.value = old.defaultValue;
   if (old instanceof HTMLElement && fresh instanceof HTMLElement) {
     for (const name of HANDLERS) Object.assign(old, { [name]: fresh[name] });
   }

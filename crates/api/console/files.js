@@ -1,9 +1,9 @@
 // A sandbox's files. They are read once, since every read counts as activity, and never while it sleeps.
 
 import { beginning, get, post, send } from "./api.js";
-import { h } from "./dom.js";
+import { h, reload } from "./dom.js";
 import { bytes, figure } from "./format.js";
-import { act, address, card, empty, faint, table, when } from "./widgets.js";
+import { act, address, card, empty, explain, faint, table, when } from "./widgets.js";
 
 const SHOWN_ENTRIES = 1000;
 const SHOWN_BYTES = 256 << 10;
@@ -78,11 +78,12 @@ export function files(wanted) {
   /** @param {Sandbox} sandbox */
   async function load({ id, state }) {
     if (!found && !failure && state === "running") await read(id).then((it) => (found = it), (error) => (failure = error));
-    if (failure) throw failure;
   }
 
   /** @param {Sandbox} sandbox */
   function render({ id, state }) {
+    const again = h("button", { onclick: () => ((found = failure = undefined), reload()) }, "Refresh");
+    if (failure) return card("Files", null, empty("This cannot be shown", explain(failure), again));
     if (!found && ["removed", "purged"].includes(state)) return card("Files", null, empty(`This sandbox is ${state}`, "Its files cannot be read."));
     if (!found) {
       const wake = () => act("Resuming", async () => void (await post(["sandboxes", id, "resume"])));
@@ -90,7 +91,7 @@ export function files(wanted) {
       return card("Files", null, empty(`This sandbox is ${state}`, "Its files are read through it, and looking does not wake it.", button));
     }
     const { entry, entries, content } = found;
-    if (entries) return card("Files", crumbs(id, entry.path), listing(id, entries));
+    if (entries) return card("Files", crumbs(id, entry.path), listing(id, entries), h("footer", {}, faint("As when it was opened"), again));
     if (!content) return card("Files", crumbs(id, entry.path), empty("Nothing to show", "This is a device, a pipe, a socket or a broken link."));
     const shown = content.text.includes("\0")
       ? empty("This file is not text", "Download it to open it.")

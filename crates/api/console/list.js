@@ -70,7 +70,7 @@ export function list(query) {
 
   function nothing() {
     if (search || state || trail.length) {
-      const clear = () => (document.querySelector("form")?.reset(), filter("", ""));
+      const clear = () => filter("", "");
       const advice = "A search looks at names, ids, templates and metadata values.";
       return empty("No sandbox matches", advice, h("button", { onclick: clear }, "Show all"));
     }

@@ -169,6 +169,7 @@ type Priced = Record<Way, Strategy> & {
   measured: Sheet & { since: string };
   workload: Record<string, number>;
   break_even_tasks: number | null;
+  pays_up_to_tasks: number | null;
 };
 
 interface CostReport {

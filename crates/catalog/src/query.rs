@@ -92,6 +92,10 @@ impl Catalog {
     }
 
     pub async fn sandboxes(&self, team: &TeamId, filter: &Filter, limit: u32) -> Result<Vec<Sandbox>> {
+        // SQLite would take a NUL for the end of the pattern.
+        if filter.search.as_ref().is_some_and(|text| text.contains('\0')) {
+            return Ok(Vec::new());
+        }
         let states = if filter.states.is_empty() { &StateKind::PRESENT[..] } else { &filter.states };
         let states: Vec<_> = states.iter().map(|state| format!("'{}'", state.as_str())).collect();
         let (beyond, order, start) =

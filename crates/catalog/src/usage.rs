@@ -6,7 +6,7 @@ use sqlx::any::AnyRow;
 use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 
 use crate::meters::{self, MeterRow};
-use crate::model::{Figures, Labels, Metadata, Meter, Reading, SandboxId, TeamId};
+use crate::model::{Figures, Labels, Metadata, Meter, Reading, Sandbox, SandboxId, TeamId};
 use crate::{Catalog, Result};
 
 /// It starts on the hour, and ends on the hour or now.
@@ -34,6 +34,16 @@ pub enum Among<'a> {
     All,
     Team(&'a TeamId),
     Sandboxes(&'a [SandboxId]),
+}
+
+impl Among<'_> {
+    pub fn includes(&self, record: &Sandbox) -> bool {
+        match self {
+            Self::All => true,
+            Self::Team(team) => record.team == **team,
+            Self::Sandboxes(ids) => ids.contains(&record.id),
+        }
+    }
 }
 
 /// What one sandbox has used in a period.

@@ -43,6 +43,9 @@ pub struct Comparison {
     /// The fewest tasks a month, for each active workspace, at which persistent costs less than ephemeral. Null if none.
     pub break_even_tasks: Option<u64>,
     pub hybrid_break_even_tasks: Option<u64>,
+    /// The most tasks at which it does, where each task costs a kept workspace more than it saves.
+    pub pays_up_to_tasks: Option<u64>,
+    pub hybrid_pays_up_to_tasks: Option<u64>,
 }
 
 struct Model<'a> {
@@ -55,14 +58,17 @@ impl RateCard {
         let model = Model { card: self, work };
         let [ephemeral, persistent, hybrid] =
             [Way::Ephemeral, Way::Persistent, Way::Hybrid].map(|way| model.strategy(way));
-        let saved = work.active() * (1.0 + work.workers) * (work.tasks - work.rebuilds) * work.setup_seconds;
+        let saved =
+            work.active() * (1.0 + work.workers) * (work.tasks - work.rebuilds).max(0.0) * work.setup_seconds;
         Comparison {
             workload: work.clone(),
             compute_rate: tidy(model.active_rate()),
-            setup_seconds_saved: saved + 0.0,
-            setup_cost_saved: tidy(saved * model.active_rate()) + 0.0,
+            setup_seconds_saved: saved,
+            setup_cost_saved: tidy(saved * model.active_rate()),
             break_even_tasks: break_even(&ephemeral, &persistent),
             hybrid_break_even_tasks: break_even(&ephemeral, &hybrid),
+            pays_up_to_tasks: last_that_pays(&ephemeral, &persistent),
+            hybrid_pays_up_to_tasks: last_that_pays(&ephemeral, &hybrid),
             ephemeral,
             persistent,
             hybrid,
@@ -84,6 +90,13 @@ fn break_even(ephemeral: &Strategy, kept: &Strategy) -> Option<u64> {
     }
     // At a tie it does not pay yet.
     (saved_by_each > 0.0).then(|| (added / saved_by_each + 1e-6 + 1.0) as u64)
+}
+
+fn last_that_pays(ephemeral: &Strategy, kept: &Strategy) -> Option<u64> {
+    let (head_start, added_by_each) = (ephemeral.base - kept.base, tidy(kept.slope - ephemeral.slope));
+    break_even(ephemeral, kept)
+        .filter(|_| added_by_each > 0.0)
+        .map(|_| (head_start / added_by_each - 1e-6) as u64)
 }
 
 impl Model<'_> {

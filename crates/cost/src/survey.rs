@@ -28,6 +28,11 @@ impl Survey {
         if let Some(count) = overrides.get("workspaces").and_then(serde_json::Value::as_f64) {
             workload.active_workspaces = Some(count * ratio(workload.active(), workload.workspaces));
         }
+        // What is used is by default what is requested, and no longer what was measured.
+        let is_given = |name: &str| overrides.get(name).is_some_and(|value| !value.is_null());
+        workload.cpus_used.take_if(|_| is_given("cpus"));
+        workload.memory_used_bytes.take_if(|_| is_given("memory_bytes"));
+        workload.disk_used_bytes.take_if(|_| is_given("disk_bytes"));
         workload.with(overrides)
     }
 
@@ -60,7 +65,8 @@ impl Survey {
             snapshot_bytes: GIB * ratio(own.snapshot_logical_gib_seconds, lifetime),
             keep_seconds: MONTH * ratio(lifetime, count * seconds).min(1.0),
             workers: each(workers.sandboxes as f64),
-            worker_seconds: Some(per_worker(workers.running_seconds() - workers.rebuilding_seconds())),
+            worker_seconds: (workers.sandboxes > 0)
+                .then(|| per_worker(workers.running_seconds() - workers.rebuilding_seconds())),
             worker_setup_seconds: per_worker(workers.rebuilding_seconds()),
             export_bytes: each((own.egress_bytes + workers.egress_bytes) as f64),
             requests: each((own.store_reads + own.store_writes) as f64),

@@ -40,6 +40,8 @@ usage! {
     /// Hibernated or stopped.
     asleep_seconds: f64,
     archived_seconds: f64,
+    /// While its disk was kept after its removal.
+    removed_seconds: f64,
     /// In commands that were marked as set-up.
     setup_seconds: f64,
     /// vCPUs times the time running.
@@ -77,7 +79,7 @@ impl Usage {
     }
 
     pub(crate) fn lifetime_seconds(&self) -> f64 {
-        self.resident_seconds() + self.asleep_seconds + self.archived_seconds
+        self.resident_seconds() + self.asleep_seconds + self.archived_seconds + self.removed_seconds
     }
 
     /// One copy of its disk, wherever that is.

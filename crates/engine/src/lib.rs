@@ -29,6 +29,7 @@ mod meters;
 mod mounts;
 mod registry;
 mod requests;
+mod rest;
 mod sandbox;
 mod schedule;
 mod settings;
@@ -80,6 +81,7 @@ pub use self::meters::{Costs, Grouping, Idler, SETUP_VARIABLE, Sample, Scope, Ta
 use self::model::{NodeId, Size};
 pub use self::mounts::{HostFolders, NewMount, NewSource};
 pub use self::requests::Keyed;
+pub use self::rest::Parting;
 pub use self::sandbox::*;
 pub use self::settings::{ClusterSettings, Settings, StoreSettings, default_programs, parse_duration};
 pub use self::store::{Damaged, Recover, Recovered, RecoveredSandbox, Standing, StoreStatus, Verified};

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use hibernal_catalog::{Catalog, Change};
+use hibernal_catalog::{Among, Catalog, Change};
 use hibernal_disk::{Pool, PoolConfig};
 use hibernal_net::Network;
 use hibernal_runtime::Runtimes;
@@ -20,8 +20,8 @@ use crate::locks::SharedLocks;
 use crate::model::{self, Reason, Size, StateKind};
 use crate::store::Saver;
 use crate::{
-    Engine, Sandbox, Settings, WantedResources, activity, buckets, doctor, egress, hibernator, janitor,
-    meters, schedule, spares, teams,
+    Engine, Parting, Sandbox, Settings, WantedResources, activity, buckets, doctor, egress, hibernator,
+    janitor, meters, rest, schedule, spares, teams,
 };
 
 const UNLOGGED_DENIALS: usize = 1024;
@@ -113,11 +113,14 @@ impl Engine {
         });
         engine.reconcile().await.context("cannot take over the sandboxes")?;
         if let Err(error) = engine.check_defaults().await {
-            engine.shutdown().await?;
+            engine.shutdown(Parting::LeaveRunning).await?;
             bail!("the default size of a sandbox is unfit: {error}");
         }
         engine.start_saving().await;
         engine.start_cluster();
+        if engine.cluster.is_none() {
+            engine.tasks.spawn(rest::wake_those_that_ran(engine.clone()));
+        }
         engine.tasks.spawn(schedule::run(engine.clone()));
         engine.tasks.spawn(janitor::run(engine.clone()));
         engine.tasks.spawn(buckets::run(engine.clone()));
@@ -195,20 +198,23 @@ impl Engine {
         Ok(self.catalog.commit(vec![Change::NodeBooted { node: self.node.clone(), boot_id }]).await?)
     }
 
-    /// Finishes the work in hand and leaves sandboxes running. If none has processes, it also gives back
+    /// Finishes the work in hand. If no sandbox is left with processes, it also gives back
     /// everything that the server holds in the kernel. After an error the process has to exit at once, as if killed,
     /// since work that is dropped would clean up after a commit that may have happened.
-    pub async fn shutdown(self: &Arc<Self>) -> Result<()> {
+    pub async fn shutdown(self: &Arc<Self>, parting: Parting) -> Result<()> {
         tokio::select! {
-            ended = self.wind_down() => ended,
+            ended = self.wind_down(parting) => ended,
             away = self.catalog.await_outage() => Err(away.into()),
         }
     }
 
-    async fn wind_down(self: &Arc<Self>) -> Result<()> {
+    async fn wind_down(self: &Arc<Self>, parting: Parting) -> Result<()> {
         // Again, for what was being made or woken during the first.
         self.drain().await;
-        self.settle_meters().await?;
+        if parting == Parting::Hibernate {
+            self.rest().await;
+        }
+        self.settle_meters(Among::All).await?;
         self.drain_saves().await;
         self.stopping.cancel();
         self.tasks.close();

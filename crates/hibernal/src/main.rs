@@ -91,11 +91,15 @@ enum Command {
     #[command(flatten)]
     Remote(Remote),
     /// Price measured usage or a described workload, and find when keeping a workspace pays
+    #[command(mut_args = cost::flags::taking_negatives)]
     Cost(Box<cost::Options>),
     /// Test that work survives pauses and failures, on this server or with any other provider
     Drill(Box<drill::Options>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command
+    #[command(hide = true)]
+    Manual { directory: std::path::PathBuf },
 }
 
 #[derive(Debug, Subcommand)]
@@ -204,6 +208,7 @@ fn run(arguments: Arguments) -> Result<u8> {
             clap_complete::generate(shell, &mut Arguments::command(), "hibernal", &mut script);
             print::line(String::from_utf8(script)?)?;
         }
+        Command::Manual { directory } => clap_mangen::generate_to(Arguments::command(), directory)?,
         Command::Catalog(command) => runtime()?.block_on(command.run(&arguments.location))?,
         Command::Cost(options) => runtime()?.block_on(options.run(&arguments.location))?,
         Command::Drill(options) => runtime()?.block_on(options.run(&arguments.location))?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use hibernal_api::{Audience, Listener};
-use hibernal_engine::{Engine, once_released};
+use hibernal_engine::{Engine, Parting, once_released};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -29,6 +29,7 @@ pub(crate) fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     config.log.start();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut rest, mut parting) = (signal(SignalKind::user_defined1())?, Parting::LeaveRunning);
     let bind =
         async |address: &str| listen(address).await.with_context(|| format!("cannot listen on {address}"));
     let mut listeners = vec![Listener { socket: bind(&config.listen).await?, audience: Audience::Plain }];
@@ -65,13 +66,20 @@ async fn serve(config: Config) -> Result<()> {
     secure.inspect(|address| tracing::info!("serving TLS on {address}"));
     tracing::info!("listening on http://{address}; \"hibernal env\" prints what clients need");
     tracing::info!("the console is at http://{address}/console");
+    sd_notify::notify(&[sd_notify::NotifyState::Ready])
+        .context("cannot tell systemd that the server is ready")?;
     let domain = config.domain.unwrap_or_else(|| format!("localhost:{}", secure.unwrap_or(address).port()));
     let stop = async {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
+            _ = rest.recv() => parting = Parting::Hibernate,
         }
-        let fate = if engine.peering().is_some() { "go to other nodes" } else { "keep running" };
+        let fate = match parting {
+            _ if engine.peering().is_some() => "go to other nodes",
+            Parting::Hibernate => "are hibernated",
+            Parting::LeaveRunning => "keep running",
+        };
         tracing::info!("shutting down; sandboxes {fate}");
         engine.drain().await;
     };
@@ -83,7 +91,7 @@ async fn serve(config: Config) -> Result<()> {
         e2b_persist: config.e2b_persist,
     };
     hibernal_api::serve(listeners, engine.clone(), api, stop).await;
-    if let Err(error) = engine.shutdown().await {
+    if let Err(error) = engine.shutdown(parting).await {
         tracing::error!("cannot shut down cleanly, so the next start will finish what is left: {error:#}");
         std::process::exit(1);
     }

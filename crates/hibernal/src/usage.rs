@@ -126,16 +126,18 @@ fn write_table(report: &UsageReport, by: &str) -> Result<()> {
     print::table(&heading, rows, 2)
 }
 
-/// A spreadsheet would run one that starts like a formula.
+/// A spreadsheet would run one that starts like a formula, and make 7 of `007`.
 fn text_cell(text: &str) -> String {
     let is_formula = text.starts_with(['\t', '\r', '\n'])
         || text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    format!("{}{text}", if is_formula { "'" } else { "" })
+    let is_odd_number =
+        text.parse::<f64>().is_ok_and(|it| it.is_finite() && (it.to_string() != text || it >= 1e11));
+    format!("{}{text}", if is_formula || is_odd_number { "'" } else { "" })
 }
 
 fn write_csv(report: &UsageReport) -> Result<()> {
     let is_terminal = io::stdout().is_terminal();
-    // Text is always quoted, or a spreadsheet that splits at semicolons could find a formula within it.
+    // Text is quoted, or a spreadsheet that splits at semicolons could find a formula within it.
     let mut csv = csv::WriterBuilder::new();
     let mut csv = csv.has_headers(false).quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
     let labels = ["key", "name", "team", "state", "since", "until", "currency"];

@@ -77,6 +77,8 @@ pub struct Counters {
 pub struct Work {
     pub counters: Counters,
     pub active: Duration,
+    /// Whether any of that was for a command or a request.
+    pub was_used: bool,
     /// Set if no server may have watched some of that time, when the CPU time tells how much was active.
     pub has_gap: bool,
     pub memory: Size,
@@ -238,7 +240,7 @@ impl Meter {
         self.count(Quantity::MemoryUsed, work.more_memory);
         self.gauges.memory = work.memory;
         // A timer's tick is no sign that anybody uses it.
-        if active * 20 > since.min(20_000) {
+        if work.was_used || active * 20 > since.min(20_000) {
             self.labels.active_at = at;
         }
     }
@@ -259,7 +261,8 @@ impl Meter {
             StateKind::Frozen => rates[Quantity::Frozen] = 1000,
             StateKind::Hibernated | StateKind::Stopped => rates[Quantity::Asleep] = 1000,
             StateKind::Archived => rates[Quantity::Archived] = 1000,
-            StateKind::Removed | StateKind::Purged => {}
+            StateKind::Removed => rates[Quantity::Removed] = 1000,
+            StateKind::Purged => {}
         }
         if state != StateKind::Purged {
             rates[Quantity::DiskRequested] = kib(gauges.resources.disk.0);

@@ -10,12 +10,13 @@ const HOUR_MS: i64 = 3_600_000;
 /// Their order is a stored format.
 #[derive(Debug, Clone, Copy)]
 pub enum Quantity {
-    /// This and the next seven are in milliseconds.
+    /// This and the next eight are in milliseconds.
     Running,
     Active,
     Frozen,
     Asleep,
     Archived,
+    Removed,
     Setup,
     CpuRequested,
     CpuUsed,

@@ -47,7 +47,7 @@ pub struct Sandbox {
     pub dump_failure: Option<String>,
     /// Also the intent: it is written before the kernel is changed, and a restarted server completes it.
     pub state: State,
-    /// Set in a cluster for one that ought to be running, as between two nodes. Its node wakes it as soon as it can.
+    /// Set for one that ought to be running, as between two nodes or over a reboot. Its node wakes it as soon as it can.
     #[serde(default)]
     pub resumes: bool,
     /// Why the sandbox is in this state.
@@ -304,7 +304,7 @@ pub enum Reason {
     MemoryPressure,
     /// Another sandbox needed its place.
     HostFull,
-    /// Its node is stopping.
+    /// Its node or its machine is stopping.
     Drain,
     /// A volume that it mounts is in use on another node.
     Volume,

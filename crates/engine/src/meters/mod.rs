@@ -7,7 +7,7 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_catalog::{Change, MeterChange};
+use hibernal_catalog::{Among, Change, MeterChange};
 use jiff::Timestamp;
 
 pub use self::report::{Costs, Grouping, Idler, Scope, Tab, UsageReport, UsageRow};
@@ -72,17 +72,18 @@ impl Engine {
         value
     }
 
-    /// Returns once the catalog has all that this node's sandboxes have used so far.
-    pub(crate) async fn settle_meters(&self) -> Result<()> {
-        self.meter(Round::Exact).await?;
+    /// Returns once the catalog has all that they have used on this node so far.
+    pub(crate) async fn settle_meters(&self, among: Among<'_>) -> Result<()> {
+        self.meter(Round::Exact, among).await?;
         Ok(self.catalog.flush().await?)
     }
 
     /// Returns the sandboxes that may have changed.
-    async fn meter(&self, round: Round) -> Result<Vec<Arc<Cell>>> {
+    async fn meter(&self, round: Round, among: Among<'_>) -> Result<Vec<Arc<Cell>>> {
         let with_facts = |cell: Arc<Cell>| {
             let (live, record) = (cell.live()?, cell.record());
-            record.state.has_processes().then(|| (cell, live, self.saver.lag_of(&record)))
+            (record.state.has_processes() && among.includes(&record))
+                .then(|| (cell, live, self.saver.lag_of(&record)))
         };
         let all: Vec<_> = self.registry.cells().into_iter().filter_map(with_facts).collect();
         let count = all.len();
@@ -125,7 +126,7 @@ impl Engine {
 
 pub(crate) async fn run(engine: Arc<Engine>) {
     while engine.stopping.run_until_cancelled(tokio::time::sleep(PERIOD)).await.is_some() {
-        for cell in engine.meter(Round::Periodic).await.unwrap_or_default() {
+        for cell in engine.meter(Round::Periodic, Among::All).await.unwrap_or_default() {
             Sandbox::new(&engine, cell).notice_oom_kills();
         }
     }

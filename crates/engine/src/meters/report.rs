@@ -114,6 +114,7 @@ fn usage_of(figures: &Figures) -> Usage {
         frozen_seconds: seconds(Quantity::Frozen),
         asleep_seconds: seconds(Quantity::Asleep),
         archived_seconds: seconds(Quantity::Archived),
+        removed_seconds: seconds(Quantity::Removed),
         setup_seconds: seconds(Quantity::Setup),
         cpu_requested_seconds: seconds(Quantity::CpuRequested),
         cpu_used_seconds: seconds(Quantity::CpuUsed),
@@ -180,8 +181,8 @@ impl Engine {
         let _alone =
             futures_util::future::OptionFuture::from(own.is_none().then(|| self.reporting.lock())).await;
         scope.period()?;
-        self.settle_meters().await?;
         let among = own.as_ref().map_or(team.map_or(Among::All, Among::Team), |own| Among::Sandboxes(own));
+        self.settle_meters(among).await?;
         let period = scope.period()?;
         self.catalog.usage(among, period, with_metadata, |meter| visit(meter, period)).await?;
         Ok(period)

@@ -53,13 +53,14 @@ pub(crate) struct Watch {
     sampled: Option<Look>,
     entered: Option<Look>,
     active: Duration,
+    was_used: bool,
     /// In byte-seconds, beyond the level that was last entered.
     more_memory: f64,
 }
 
 impl Watch {
     pub(crate) fn new(is_adopted: bool) -> Self {
-        let (samples, last, read, sampled, entered, active, more_memory) = Default::default();
+        let (samples, last, read, sampled, entered, active, was_used, more_memory) = Default::default();
         Self {
             samples,
             began: Instant::now(),
@@ -69,6 +70,7 @@ impl Watch {
             sampled,
             entered,
             active,
+            was_used,
             more_memory,
         }
     }
@@ -85,6 +87,7 @@ impl Watch {
         let first_cpu = if self.has_gap { cpu_time } else { Duration::ZERO };
         let (then, cpu_then) =
             self.last.map_or((self.began, first_cpu), |last| (last.at, last.usage.cpu_time));
+        self.was_used |= !busy.is_zero();
         self.active += busy.max(cpu_time.saturating_sub(cpu_then).min(at - then));
 
         let is_still =
@@ -141,7 +144,8 @@ impl Watch {
     pub(super) fn owed_since(&self, is_exact: bool) -> Option<Instant> {
         let (now, Some(then)) = (self.last?, self.entered) else { return Some(self.began) };
         let differs = |now: u64, then: u64, notable| now.abs_diff(then) >= if is_exact { 1 } else { notable };
-        let is_owed = differs(self.active.as_millis() as u64, 0, NOTABLE_ACTIVITY.as_millis() as u64)
+        let is_owed = self.was_used
+            || differs(self.active.as_millis() as u64, 0, NOTABLE_ACTIVITY.as_millis() as u64)
             || differs(now.usage.sent_bytes, then.usage.sent_bytes, NOTABLE_EGRESS)
             || differs(now.usage.memory_bytes, then.usage.memory_bytes, NOTABLE_BYTES)
             || differs(now.disk, then.disk, NOTABLE_BYTES)
@@ -156,6 +160,7 @@ impl Watch {
         let work = Work {
             counters: Counters { instance: usage.instance, cpu_ms, sent_bytes: usage.sent_bytes },
             active: std::mem::take(&mut self.active),
+            was_used: std::mem::take(&mut self.was_used),
             has_gap: std::mem::take(&mut self.has_gap),
             memory: Size(usage.memory_bytes),
             more_memory: (std::mem::take(&mut self.more_memory) / 1024.0) as i64,

@@ -94,7 +94,7 @@ impl Sandbox {
         Ok(engine.choose(wanted, &holders, false).or_else(any))
     }
 
-    /// For a node that is stopping. It leaves the sandbox with no processes.
+    /// For a node or a machine that is stopping. It leaves the sandbox with no processes.
     pub(crate) async fn come_to_rest(&self) -> Result<()> {
         self.cell.cancel_dump();
         let rest = || self.transition(|turn| async move { turn.come_to_rest().await });

@@ -1,7 +1,7 @@
 //! A workload, as flags describe it.
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Arg, Args};
 use hibernal_cost::Overrides;
 use hibernal_engine::model::Size;
 use hibernal_engine::parse_duration;
@@ -110,6 +110,12 @@ impl Described {
     pub(super) fn overrides(&self) -> Result<Overrides> {
         Ok(serde_json::from_value(serde_json::to_value(self)?)?)
     }
+}
+
+/// So that `--setup -5s` is refused as that flag's value, and not as a flag of its own.
+pub(crate) fn taking_negatives(flag: Arg) -> Arg {
+    let has_value = flag.get_action().takes_values();
+    flag.allow_hyphen_values(has_value)
 }
 
 pub(crate) fn amount(text: &str) -> Result<f64, &'static str> {

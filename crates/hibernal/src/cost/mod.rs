@@ -18,7 +18,6 @@ use crate::print::{self, Format};
 #[derive(Debug, Args)]
 #[command(
     args_conflicts_with_subcommands = true,
-    allow_negative_numbers = true,
     after_help = "With --active, the flags describe the whole workload, and no server is needed. Without it the workload \
     is what the server has measured, and a flag replaces that part of it."
 )]

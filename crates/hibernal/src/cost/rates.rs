@@ -8,7 +8,7 @@ use hibernal_cost::{GIB, Machine, RateCard};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::flags::{amount, bytes, share};
+use super::flags::{amount, bytes, share, taking_negatives};
 use crate::{print, text_file};
 
 pub(crate) const EXAMPLE_PRICES: &str = "These prices are an example. Give your own with --rates; \"hibernal cost derive\" makes a card for a machine.";
@@ -29,11 +29,11 @@ pub(super) enum Command {
     /// Print an example of a rate card
     Example,
     /// Print a rate card for a machine of your own, from its monthly price
+    #[command(mut_args = taking_negatives)]
     Derive(Derive),
 }
 
 #[derive(Debug, Args)]
-#[command(allow_negative_numbers = true)]
 pub(super) struct Derive {
     #[arg(long, value_name = "PRICE", value_parser = amount)]
     monthly_price: f64,

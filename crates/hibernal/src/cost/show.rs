@@ -96,13 +96,24 @@ fn in_full(Priced { measured, comparison, .. }: &Priced) -> Result<()> {
         money(persistent.retained_storage - ephemeral.retained_storage),
         money(persistent.lifecycle - ephemeral.lifecycle),
     ))?;
-    let verdict = |what: &str, tasks: Option<u64>| match tasks {
+    let verdict = |what: &str, tasks: Option<u64>, most: Option<u64>| match tasks {
+        _ if let Some(most) = most => {
+            format!("{what} pays only up to {most} tasks a month in each active workspace.")
+        }
         Some(1) => format!("{what} pays from the first task."),
         Some(tasks) => format!("{what} pays from {tasks} tasks a month in each active workspace."),
         None => format!("{what} does not pay at any number of tasks."),
     };
-    print::line(verdict("It", comparison.break_even_tasks))?;
-    if has_workers { print::line(verdict("A hybrid", comparison.hybrid_break_even_tasks)) } else { Ok(()) }
+    print::line(verdict("It", comparison.break_even_tasks, comparison.pays_up_to_tasks))?;
+    if has_workers {
+        print::line(verdict(
+            "A hybrid",
+            comparison.hybrid_break_even_tasks,
+            comparison.hybrid_pays_up_to_tasks,
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 fn side_by_side(cards: &[Priced]) -> Result<()> {
@@ -127,9 +138,16 @@ fn side_by_side(cards: &[Priced]) -> Result<()> {
             of(it).per_successful_task.map_or("-".into(), money)
         }));
     }
-    let tasks = |count: Option<u64>| count.map_or("never".into(), |count| count.to_string());
-    rows.push(across("tasks from which persistence pays", &|it| tasks(it.comparison.break_even_tasks)));
-    rows.push(across("tasks from which a hybrid pays", &|it| tasks(it.comparison.hybrid_break_even_tasks)));
+    let tasks = |least: Option<u64>, most: Option<u64>| match (least, most) {
+        (Some(least), Some(most)) => format!("{least} to {most}"),
+        (least, _) => least.map_or("never".into(), |least| least.to_string()),
+    };
+    rows.push(across("tasks from which persistence pays", &|it| {
+        tasks(it.comparison.break_even_tasks, it.comparison.pays_up_to_tasks)
+    }));
+    rows.push(across("tasks from which a hybrid pays", &|it| {
+        tasks(it.comparison.hybrid_break_even_tasks, it.comparison.hybrid_pays_up_to_tasks)
+    }));
     let names = cards.iter().map(|it| it.rates.name.as_deref().unwrap_or_default());
     print::table(&[""].into_iter().chain(names).collect::<Vec<_>>(), rows, 1)
 }

@@ -105,6 +105,8 @@ async fn watch(arguments: &[OsString]) -> Result<u8> {
     let (mut server, mut started_at) = (Some(start(arguments, &line)?), clock());
     let (mut watchdog, mut is_stopping, mut is_first) = (None::<Watchdog>, false, true);
     let mut apart = Duration::ZERO;
+    // Every process of a container ends with its first, so there the server is told to hibernate its sandboxes.
+    let stop = if rustix::process::getpid().is_init() { Signal::USR1 } else { Signal::TERM };
     loop {
         let was_stopping = is_stopping;
         tokio::select! {
@@ -134,7 +136,7 @@ async fn watch(arguments: &[OsString]) -> Result<u8> {
             };
         }
         match server {
-            Some(pid) if is_stopping && !was_stopping => rustix::process::kill_process(pid, Signal::TERM)?,
+            Some(pid) if is_stopping && !was_stopping => rustix::process::kill_process(pid, stop)?,
             None if is_stopping => return Ok(1),
             None if clock() >= started_at + apart => {
                 (server, started_at) = (Some(start(arguments, &line)?), clock())

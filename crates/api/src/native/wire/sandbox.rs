@@ -148,7 +148,7 @@ pub struct Sandbox {
     /// Why the sandbox is in that state: `requested`, `accessed`, `deadline`, `deadline_during_outage`,
     /// `idle`, `frozen_long`, `memory_pressure`, `restore_failed`, `lifetime_ended`, `max_age`, `parent_ended`,
     /// `retention_ended`, `pool_full`, `host_rebooted`, `guest_died`, `host_lost`, `superseded`, `asleep_long`,
-    /// `cannot_hibernate`, `host_full`, `quarantine`, `policy` or `reverted`.
+    /// `cannot_hibernate`, `host_full`, `drain`, `quarantine`, `policy` or `reverted`.
     #[schema(value_type = String)]
     pub reason: Reason,
     pub template: String,

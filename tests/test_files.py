@@ -3,7 +3,7 @@ import io
 import random
 import socket
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import httpx
 import pytest
@@ -175,3 +175,13 @@ def test_polled_watch_lasts_through_a_pause_and_a_restart(server: Server, sandbo
     sandbox.connect().files.make_dir("/workspace/new")
     first, *_ = until(watch.get_new_events)
     assert (first.name, first.type) == ("new", FilesystemEventType.CREATE)
+
+
+def test_archive_of_the_root_with_a_file_that_grows_is_whole(another_server: Callable[..., Server]) -> None:
+    box = another_server().create()
+    box.out(f"head -c {24 * MIB} /dev/zero >/log; echo last >/z")
+    box.spawn("while :; do echo line >>/log; usleep 1000; done")
+    answer = box.server.http.get(f"/api/sandboxes/{box.id}/archive", params={"path": "/"})
+    with tarfile.open(fileobj=io.BytesIO(answer.content)) as archive:
+        sizes = {it.name.removeprefix("./"): it.size for it in archive}
+    assert sizes["z"] == 5 and sizes["log"] >= 24 * MIB and "bin/busybox" in sizes and "proc" not in sizes

@@ -143,7 +143,7 @@ struct TopEntry {
 
 /// Download a file or directory as a tar
 ///
-/// Sockets, pipes and devices are left out.
+/// Sockets, pipes and devices are left out, and so are `/proc` and `/sys`.
 #[utoipa::path(get, path = "/api/sandboxes/{id}/archive", params(Place, TopEntry), responses((status = OK, content_type = TAR)))]
 async fn download_archive(
     Named(sandbox): Named<USE>,

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::{Buf, Bytes};
 use hibernal_protocol::frame::{self, Frame, blocking};
 use hibernal_protocol::{End, Reply, WriteOptions};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 use super::entry::replace_metadata;
 use super::operations::{ensure_directory, ensure_parent, owner_of};
@@ -51,20 +51,38 @@ pub(super) fn pack(socket: &UnixStream, path: &Path, name: &str) -> Reply<()> {
     send_contents(socket, |out| {
         let mut archive = tar::Builder::new(out);
         archive.follow_symlinks(false);
-        for found in WalkDir::new(path).follow_root_links(false) {
-            let found = found?;
-            let kind = found.file_type();
-            if kind.is_file() || kind.is_dir() || kind.is_symlink() {
+        let is_kernels =
+            |it: &DirEntry| it.depth() > 0 && ["/proc", "/sys"].map(Path::new).contains(&it.path());
+        for found in
+            WalkDir::new(path).follow_root_links(false).into_iter().filter_entry(|it| !is_kernels(it))
+        {
+            let added = found.map_err(io::Error::from).and_then(|found| {
                 let below = found.path().strip_prefix(path).map_err(io::Error::other)?;
-                archive.append_path_with_name(
-                    found.path(),
-                    Path::new(name).join(below).components().as_path(),
-                )?;
-            }
+                add(&mut archive, found.path(), Path::new(name).join(below).components().as_path())
+            });
+            // It was deleted since its directory was listed.
+            added.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         }
         archive.finish()
     })
     .map_err(failed("pack", path))
+}
+
+fn add(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+    let found = path.symlink_metadata()?;
+    let is_sparse = found.is_file() && found.blocks() * 512 < found.len();
+    if found.is_dir() || found.is_symlink() || is_sparse {
+        archive.append_path_with_name(path, name)?;
+    } else if found.is_file() {
+        // The tar crate would copy all that a growing file has by then, whatever its header says.
+        let (mut header, mut data) = (tar::Header::new_gnu(), File::open(path)?.take(found.len()));
+        header.set_metadata(&found);
+        archive.append_data(&mut header, name, &mut data)?;
+        if data.limit() > 0 {
+            return Err(io::Error::other(format!("{path:?} has shrunk meanwhile")));
+        }
+    }
+    Ok(())
 }
 
 fn send_contents(

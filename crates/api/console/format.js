@@ -1,7 +1,9 @@
 // Amounts and times, for people.
 
+const FIGURE = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+
 /** @param {number} amount */
-export const figure = (amount) => amount.toLocaleString("en", { maximumFractionDigits: amount < 100 ? 1 : 0 });
+export const figure = (amount) => FIGURE.format(amount < 100 ? amount : Math.round(amount));
 
 /** @param {number} count */
 export function bytes(count) {
@@ -37,8 +39,6 @@ export function money(amount, currency) {
 }
 
 const RELATIVE = new Intl.RelativeTimeFormat("en");
-const ABSOLUTE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
-const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
 
 /** @param {string} time */
 export function ago(time) {
@@ -49,11 +49,14 @@ export function ago(time) {
   return unit ? RELATIVE.format(Math.trunc(seconds / unit[0]), unit[1]) : seconds > 1 ? "in a moment" : "just now";
 }
 
+/** @type {Intl.DateTimeFormat | undefined} The first takes long to make, and the list needs none. */
+let absolute;
+
 /** @param {string | number} time */
-export const moment = (time) => ABSOLUTE.format(new Date(time));
+export const moment = (time) => (absolute ??= new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" })).format(new Date(time));
 
 /** @param {number} time */
-export const clock = (time) => CLOCK.format(time);
+export const clock = (time) => new Date(time).toLocaleTimeString();
 
 /** @param {string} name */
 export const words = (name) => name.replaceAll("_", " ");

@@ -1,10 +1,8 @@
 // The frame: which page is shown, keeping it fresh, the theme and the keyboard.
 
 import { Problem, get, hasKey, setKey } from "./api.js";
-import { cost } from "./cost.js";
 import { h, patch } from "./dom.js";
 import { list } from "./list.js";
-import { sandbox } from "./sandbox.js";
 import { signIn } from "./sign-in.js";
 import { banner, empty, explain } from "./widgets.js";
 
@@ -25,14 +23,32 @@ let [timer, loads, hasLoaded] = [0, 0, false];
 /** @returns {Promise<Status>} */
 const loadStatus = async () => (status ??= await get(["status"]));
 
+/**
+ * A page whose code is fetched when it is first needed, so that the list does not wait for it.
+ * @param {() => Promise<View>} make
+ * @returns {View}
+ */
+function lazily(make) {
+  /** @type {View | undefined} */
+  let real;
+  return {
+    title: () => real?.title() ?? "Loading",
+    load: async () => (real ??= await make()).load(),
+    render: () => real?.render() ?? h("div"),
+    get every() {
+      return real?.every ?? RETRY;
+    },
+  };
+}
+
 function route() {
   const [path, query] = location.hash.slice(2).split("?");
   // This decodes what is malformed too.
   const [section, id, tab = "", item = ""] = path.split("/").map((part) => new URLSearchParams(`p=${part}`).get("p") ?? "");
   const before = page;
   if (!hasKey()) [view, page, status] = [signIn(), "sign-in", undefined];
-  else if (section === "cost") [view, page] = [cost(loadStatus), "cost"];
-  else if (section === "sandboxes" && id) [view, page] = [sandbox(id, tab, item), `sandboxes/${id}`];
+  else if (section === "cost") [view, page] = [lazily(async () => (await import("./cost.js")).cost(loadStatus)), "cost"];
+  else if (section === "sandboxes" && id) [view, page] = [lazily(async () => (await import("./sandbox.js")).sandbox(id, tab, item)), `sandboxes/${id}`];
   else [view, page] = [list(new URLSearchParams(query)), "list"];
   [failure, hasLoaded] = [undefined, false];
   if (page !== before) {

@@ -1,7 +1,7 @@
 // The pieces that pages share.
 
 import { h, reload } from "./dom.js";
-import { ago, moment, sentence, span } from "./format.js";
+import { ago, sentence, span } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 
@@ -15,7 +15,7 @@ export const tag = (text, tone = "") => h("span", { class: `tag ${tone}` }, text
 export const faint = (text) => h("span", { class: "faint" }, text);
 
 /** @param {string | null} at */
-export const when = (at) => (at ? h("time", { datetime: at, title: moment(at) }, ago(at)) : faint("–"));
+export const when = (at) => (at ? h("time", { datetime: at, title: String(new Date(at)) }, ago(at)) : faint("–"));
 
 /** @type {(id: string, ...rest: string[]) => string} */
 export const address = (id, ...rest) => `#/sandboxes/${[id, ...rest].map(encodeURIComponent).join("/")}`;

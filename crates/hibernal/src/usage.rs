@@ -1,18 +1,18 @@
 //! `hibernal usage`.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use clap::Args;
-use hibernal_api::wire::{UsageQuery, UsageReport, UsageRow};
-use hibernal_cost::{Part, Usage};
+use hibernal_api::wire::{UsageFormat, UsageQuery, UsageReport, UsageRow};
+use hibernal_cost::Usage;
 use hibernal_engine::Grouping;
-use hibernal_engine::model::{Size, word};
+use hibernal_engine::model::Size;
 
 use crate::client::{Call, Client};
 use crate::cost::rates::EXAMPLE_PRICES;
 use crate::period::Measured;
-use crate::print::{self, Format, harmless, money};
+use crate::print::{self, Format, harmless_lines, money};
 
 const TABLE_ROWS: usize = 50;
 
@@ -41,15 +41,21 @@ impl Options {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let ((since, until), Measured { team, sandbox, .. }) = (self.measured.period(), self.measured);
         let limit = self.limit.or((!self.csv && !self.format.json).then_some(TABLE_ROWS));
-        let query = UsageQuery { by: Some(self.by.clone()), since, until, team, sandbox, limit };
-        let request = client.get(&["usage"]).query(&query).call();
-        let body = print::patiently("reading the meters", async { anyhow::Ok(request.await?.text().await?) })
-            .await?;
-        if self.format.json {
-            return print::line(body);
+        let format = self.csv.then_some(UsageFormat::Csv);
+        let query = UsageQuery { by: Some(self.by.clone()), since, until, team, sandbox, limit, format };
+        let mut answer =
+            print::patiently("reading the meters", client.get(&["usage"]).query(&query).call()).await?;
+        if self.csv && io::stdout().is_terminal() {
+            return print::line(harmless_lines(&answer.text().await?));
         }
-        let report: UsageReport = serde_json::from_str(&body)?;
-        if self.csv { write_csv(&report) } else { write_table(&report, &self.by) }?;
+        if self.csv || self.format.json {
+            while let Some(chunk) = answer.chunk().await? {
+                io::stdout().write_all(&chunk)?;
+            }
+            return Ok(io::stdout().flush()?);
+        }
+        let report = answer.json().await?;
+        write_table(&report, &self.by)?;
         if report.omitted > 0 {
             eprintln!("{} cheaper rows are left out; see --limit", report.omitted);
         }
@@ -124,33 +130,4 @@ fn write_table(report: &UsageReport, by: &str) -> Result<()> {
     let (since, until) = (print::time(report.since), print::time(report.until));
     print::line(format_args!("From {since} to {until}. Memory, pool and store are in GiB-hours.\n"))?;
     print::table(&heading, rows, 2)
-}
-
-/// A spreadsheet would run one that starts like a formula, and make 7 of `007`.
-fn text_cell(text: &str) -> String {
-    let is_formula = text.starts_with(['\t', '\r', '\n'])
-        || text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    let is_odd_number =
-        text.parse::<f64>().is_ok_and(|it| it.is_finite() && (it.to_string() != text || it >= 1e11));
-    format!("{}{text}", if is_formula || is_odd_number { "'" } else { "" })
-}
-
-fn write_csv(report: &UsageReport) -> Result<()> {
-    let is_terminal = io::stdout().is_terminal();
-    // Text is quoted, or a spreadsheet that splits at semicolons could find a formula within it.
-    let mut csv = csv::WriterBuilder::new();
-    let mut csv = csv.has_headers(false).quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
-    let labels = ["key", "name", "team", "state", "since", "until", "currency"];
-    let costs = Part::ALL[..5].iter().map(|part| format!("cost_{}", word(part))).chain(["cost".into()]);
-    csv.write_record(labels.iter().chain(Usage::COLUMNS).map(ToString::to_string).chain(costs))?;
-    let (since, until) = (print::time(report.since), print::time(report.until));
-    for row in &report.rows {
-        let text =
-            [&row.key, &row.name, &row.team].map(|text| text_cell(text.as_deref().unwrap_or_default()));
-        let text = text.map(|text| if is_terminal { harmless(&text) } else { text });
-        let costs: Vec<_> =
-            Part::ALL[..5].iter().map(|part| row.cost.of(*part)).chain([row.cost.total]).collect();
-        csv.serialize((text, row.state, &since, &until, &report.pricing.currency, row.usage, costs))?;
-    }
-    Ok(io::Write::write_all(&mut io::stdout(), &csv.into_inner()?)?)
 }

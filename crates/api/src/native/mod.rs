@@ -16,6 +16,7 @@ mod store;
 mod teams;
 mod templates;
 mod usage;
+mod usage_text;
 mod volumes;
 pub mod wire;
 
@@ -30,9 +31,10 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use hibernal_engine::Error;
 use serde::Serialize;
+use utoipa::openapi::path::{ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa::{IntoParams, OpenApi};
+use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
+use utoipa::{IntoParams, OpenApi, PartialSchema};
 use utoipa_axum::router::OpenApiRouter;
 
 pub(crate) use self::sandboxes::{describe as describe_sandbox, translate as new_sandbox};
@@ -99,12 +101,20 @@ fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
     document.info.license = None;
     let problem = Content::new(Some(Ref::from_schema_name("Problem")));
     let problem = ResponseBuilder::new().description("An error").content(PROBLEM, problem).build();
-    for path in document.paths.paths.values_mut() {
+    for (route, path) in &mut document.paths.paths {
         for operation in [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete]
             .into_iter()
             .flatten()
         {
             operation.responses.responses.insert("default".into(), problem.clone().into());
+            // utoipa finds only those that a handler takes as a plain `Path`.
+            let known = operation.parameters.get_or_insert_default();
+            for name in route.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
+                if !known.iter().any(|it| matches!(it, RefOr::T(it) if it.name == name && it.parameter_in == ParameterIn::Path)) {
+                    let parameter = ParameterBuilder::new().name(name).parameter_in(ParameterIn::Path);
+                    known.push(RefOr::T(parameter.required(Required::True).schema(Some(String::schema())).build()));
+                }
+            }
         }
     }
     document

@@ -191,7 +191,7 @@ async fn follow_build(
 }
 
 /// Find out whether files for a build are on the server
-#[utoipa::path(get, path = "/api/build-files/{hash}", responses((status = OK, body = bool)))]
+#[utoipa::path(get, path = "/api/build-files/{hash}", responses((status = OK, body = bool, content_type = "application/json")))]
 async fn find_build_files(
     State(app): State<App>,
     Key(caller): Key,

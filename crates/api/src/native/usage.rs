@@ -2,13 +2,15 @@
 
 use axum::Json;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use hibernal_engine::Scope;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::sandboxes::Listing;
-use super::wire::{CostQuery, CostReport, Overview, OverviewRow, Sandbox, UsageQuery, UsageReport};
+use super::wire::{
+    CostQuery, CostReport, Overview, OverviewRow, Sandbox, UsageFormat, UsageQuery, UsageReport,
+};
 use crate::App;
 use crate::access::{Key, LOOK};
 use crate::extract::{Input, Query};
@@ -21,28 +23,26 @@ pub(super) fn routes() -> OpenApiRouter<App> {
 /// Report what sandboxes have used in a period
 ///
 /// It counts those that have been removed too.
-#[utoipa::path(get, path = "/api/usage", params(UsageQuery), responses((status = OK, body = UsageReport)))]
+#[utoipa::path(get, path = "/api/usage", params(UsageQuery), responses((status = OK, content((UsageReport = "application/json"), (String = "text/csv")))))]
 async fn usage(
     State(app): State<App>,
     Key(caller): Key<LOOK>,
     Query(query): Query<UsageQuery>,
 ) -> Result<Response> {
-    let UsageQuery { by, since, until, team, sandbox, limit } = query;
+    let UsageQuery { by, since, until, team, sandbox, limit, format } = query;
     let by = by.map(|by| by.parse()).transpose().map_err(Refusal::invalid)?.unwrap_or_default();
     let report = app.engine.usage_report(&caller, &Scope { since, until, team, sandbox }, &by).await?;
     let limit = limit.unwrap_or(usize::MAX);
-    // It can come to many megabytes.
-    Ok(tokio::task::block_in_place(|| {
-        let report = UsageReport {
-            since: report.period.since,
-            until: report.period.until,
-            pricing: app.engine.rates().into(),
-            omitted: report.rows.len().saturating_sub(limit),
-            rows: report.rows.into_iter().take(limit).map(Into::into).collect(),
-            total: report.total.into(),
-        };
-        Json(report).into_response()
-    }))
+    let frame = UsageReport {
+        since: report.period.since,
+        until: report.period.until,
+        pricing: app.engine.rates().into(),
+        omitted: report.rows.len().saturating_sub(limit),
+        total: report.total.into(),
+        rows: Vec::new(),
+    };
+    let rows = report.rows.into_iter().take(limit).map(Into::into);
+    Ok(super::usage_text::respond(format.unwrap_or(UsageFormat::Json), frame, rows))
 }
 
 /// Price what sandboxes have used, and compare ways of doing the same work

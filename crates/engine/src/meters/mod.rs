@@ -20,9 +20,9 @@ use crate::{Engine, Result, Sandbox};
 /// A command that has it, with a value other than `0`, `false` or none, counts as set-up.
 pub const SETUP_VARIABLE: &str = "HIBERNAL_SETUP";
 const PERIOD: Duration = Duration::from_secs(5);
-/// A round makes this many entries, or more if a minute's rounds would not get through all.
-const ENTRIES_A_ROUND: usize = 100;
-const ROUNDS_A_MINUTE: usize = 12;
+/// A round makes this many entries, the most overdue first, or more if four minutes' rounds would not get through all.
+const ENTRIES_A_ROUND: usize = 20;
+const MOST_ROUNDS: usize = 48;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Round {
@@ -110,7 +110,7 @@ impl Engine {
         self.catalog.reachable_since()?;
         if round == Round::Periodic {
             owed.sort_unstable_by_key(|(since, ..)| *since);
-            owed.truncate(ENTRIES_A_ROUND.max(count.div_ceil(ROUNDS_A_MINUTE)));
+            owed.truncate(ENTRIES_A_ROUND.max(count.div_ceil(MOST_ROUNDS)));
         }
         for (_, cell, live) in owed {
             let record = cell.record();

@@ -12,7 +12,7 @@ use crate::registry::{Cell, Live};
 
 /// An hour's worth.
 const KEPT_SAMPLES: usize = 720;
-/// While an instance has used less CPU than this, and served nothing, its other figures are read only once a minute.
+/// Until an instance has used this much CPU, or any while busy, its other figures are read only once a minute.
 const STILL_CPU: Duration = Duration::from_millis(10);
 const LONGEST_UNREAD: Duration = Duration::from_mins(1);
 /// Less than any of these waits for more, but for no longer than an hour.
@@ -90,9 +90,10 @@ impl Watch {
         self.was_used |= !busy.is_zero();
         self.active += busy.max(cpu_time.saturating_sub(cpu_then).min(at - then));
 
+        let slack = if busy.is_zero() { STILL_CPU } else { Duration::ZERO };
         let is_still =
-            |(then, cpu): (Instant, Duration)| at - then < LONGEST_UNREAD && cpu_time < cpu + STILL_CPU;
-        let same = self.last.filter(|_| !is_thorough && busy.is_zero() && self.read.is_some_and(is_still));
+            |(then, cpu): (Instant, Duration)| at - then < LONGEST_UNREAD && cpu_time <= cpu + slack;
+        let same = self.last.filter(|_| !is_thorough && self.read.is_some_and(is_still));
         let read = || {
             anyhow::Ok(Look { at, usage: live.instance.usage()?, disk: pool.usage(cell.record().disk.0)? })
         };

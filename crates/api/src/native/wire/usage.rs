@@ -26,6 +26,17 @@ pub struct UsageQuery {
     pub sandbox: Option<String>,
     /// Only this many rows. The total still counts all.
     pub limit: Option<usize>,
+    #[param(inline)]
+    pub format: Option<UsageFormat>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum UsageFormat {
+    /// The default.
+    Json,
+    /// The rows alone.
+    Csv,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -33,11 +44,11 @@ pub struct UsageReport {
     pub since: Timestamp,
     pub until: Timestamp,
     pub pricing: Pricing,
-    /// The dearest first.
-    pub rows: Vec<UsageRow>,
     /// How many rows the limit has left out.
     pub omitted: usize,
     pub total: UsageRow,
+    /// The dearest first.
+    pub rows: Vec<UsageRow>,
 }
 
 /// The server's rate card.

@@ -14,7 +14,7 @@ ISOLATIONS := target/isolations/unpacked
 CLUSTER := $(KUBERNETES) target/containerd/unpacked target/busybox $(BASE) $(WHEEL) $(TOOLS) $(POSTGRES)
 ISOLATED := $(SUDO) scripts/isolated.sh
 
-.PHONY: run build build-debug build-release image wheel test test-rust test-inputs lint bench install-run install-test
+.PHONY: run build build-debug build-release image packages wheel test test-rust test-inputs lint bench install-run install-test
 
 run: build $(BASE)
 	@$(SUDO) scripts/run.sh target/release/hibernal $(BASE)
@@ -27,6 +27,13 @@ build-debug build-release: build-%: target/criu | install-run
 	install --compare target/criu target/$*/criu
 
 image: target/release/image.tar
+
+packages: target/release/hibernal.deb image
+
+# It makes hibernal.tar.gz too.
+target/%/hibernal.deb: build-%
+	@scripts/install.sh package
+	deploy/package/build.sh $(@D)
 
 target/%/image.tar: build-% target/system.tar
 	@scripts/install.sh image
@@ -147,3 +154,4 @@ $(TOOLS):
 	@touch $@
 
 include tests/lab/lab.mk
+include tests/trials/trials.mk

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for a make target. Usage: install.sh run|criu|image|test|lab|bench
+# Installs whatever is missing for a make target. Usage: install.sh run|criu|image|package|test|lab|bench
 set -euo pipefail
 
 case $1 in
@@ -12,6 +12,7 @@ criu) packages=(
 ) ;;
 test) packages=(chromium e2fsprogs git iproute2 iptables openssl procps python3-venv xz-utils) ;;
 image) packages=(umoci) ;;
+package) packages=(dpkg-dev patchelf) ;;
 lab) packages=(conntrack kmod qemu-system-x86) ;;
 bench) packages=(iptables) ;;
 esac

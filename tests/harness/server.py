@@ -58,6 +58,7 @@ class Server:
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
         self.key = KEY
         self.variables: dict[str, str] = {}
+        self.program = BINARY
         self.wrapper: list[str] = []
         self.process: subprocess.Popen[bytes]
 
@@ -72,7 +73,7 @@ class Server:
         """Returns as soon as the server answers, or has crashed as it was asked to."""
         command = [
             *self.wrapper,
-            str(BINARY),
+            str(self.program),
             *self.command,
             f"--data-dir={self.directory}",
             f"--listen=127.0.0.1:{self.port}",

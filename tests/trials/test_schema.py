@@ -1,0 +1,43 @@
+"""schemathesis makes requests from the native API's own description, and checks the answers against it."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT
+from harness.hosts import Hosts
+from harness.server import KEY
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+# These never end, or would take away what the others need.
+LEFT_OUT = "/(stream|watch|exit|quarantine)$|^/api/bulk/|^/api/teams/"
+SETTINGS = """
+# A full host or pool is no fault.
+[checks.not_a_server_error]
+expected-statuses = ["2xx", "3xx", "4xx", "503", "507"]
+
+# The first would remove the subject, and for the others it cannot make a tar.
+[[operations]]
+include-name = [
+    "DELETE /api/sandboxes/{id}", "POST /api/imports", "PUT /api/build-files/{hash}",
+    "PUT /api/sandboxes/{id}/archive", "PUT /api/templates/{name}",
+]
+enabled = false
+"""
+
+
+@pytest.mark.timeout(1800)
+def test_no_request_gets_an_answer_that_the_description_does_not_allow(hosts: Hosts, tmp_path: Path) -> None:
+    host = hosts.first("--max-running=20")
+    box = host.create(name="subject")
+    names = {"id": box.id, "command": box.spawn("true"), "port": 8000}
+    settings = "".join(f'"path.{name}" = "{value}"\n' for name, value in names.items())
+    (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{settings}{SETTINGS}")
+    command = [ROOT / "target/schemathesis", "run", f"{host.url}/api/openapi.json", f"--checks={CHECKS}"]
+    command += [f"--header=Authorization: Bearer {KEY}", f"--exclude-path-regex={LEFT_OUT}", "--seed=1"]
+    command += ["--phases=coverage,fuzzing", "--max-examples=25", "--request-timeout=60", "--no-color"]
+    done = subprocess.run([*command, "--no-shrink"], cwd=tmp_path, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert host.create().out("echo well") == "well"

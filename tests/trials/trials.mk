@@ -1,0 +1,30 @@
+# What takes too long for every change, and is run before a release. TESTS adds to pytest's arguments.
+
+.PHONY: test-packages test-machine test-schema soak
+
+test-packages: target/$(BUILD)/hibernal.deb target/$(BUILD)/image.tar $(BASE) $(WHEEL) target/installed/bin/hibernal
+	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_packages.py $(TESTS)
+
+# From the last commit, and outside the namespaces, since it downloads.
+.PHONY: target/installed/bin/hibernal
+target/installed/bin/hibernal: | install-run
+	cargo install --locked --force $(if $(filter debug,$(BUILD)),--debug) --git file://$(CURDIR) hibernal \
+		--root target/installed --target-dir target/installed/build
+
+# Debian with systemd and the package, in an emulated VM whose power is cut.
+test-machine: target/$(BUILD)/hibernal.deb target/lab/debian.img target/busybox $(BASE) $(WHEEL)
+	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_machine.py --capture=no $(TESTS)
+
+target/lab/debian.img: tests/trials/debian.sh target/system.tar target/lab/kernel/initramfs
+	$(SUDO) env DEBIAN_MIRROR="$$(scripts/debian-mirror.sh)" tests/trials/debian.sh $@
+
+test-schema: build-$(BUILD) target/schemathesis target/busybox $(BASE) $(WHEEL)
+	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_schema.py $(TESTS)
+
+target/schemathesis: | install-test
+	python3 -m venv $@.d
+	$@.d/bin/pip install --quiet schemathesis==4.32.5
+	ln -s schemathesis.d/bin/schemathesis $@
+
+soak: build-$(BUILD) target/busybox $(BASE) $(WHEEL)
+	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_soak.py --capture=no $(TESTS)

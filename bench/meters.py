@@ -20,10 +20,10 @@ from .timing import alternate, heading, row
 
 METERS, PRESENT, READINGS = 100_000, 10_000, 5
 HOUR_MS, NEVER = 3_600_000, 2**63 - 1
-# It notes when the frame with the first row has been drawn.
+# It notes when the frame with the first row, or the form for a key, has been drawn.
 STOPWATCH = """window.shown = new Promise((resolve) => {
     const drawn = () => requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
-    const observer = new MutationObserver(() => document.querySelector("tbody tr") && drawn());
+    const observer = new MutationObserver(() => document.querySelector("tbody tr, .sign-in") && drawn());
     observer.observe(document, { childList: true, subtree: true });
 })"""
 
@@ -93,11 +93,15 @@ def measure(server: Server) -> None:
 
         heading(f"ms, median / p95, with {PRESENT:,} sandboxes", "Hibernal", "Target", "Failures")
         with chromium() as browser:
-            (page := browser.new_page()).add_init_script(STOPWATCH)
+            page, bare = browser.new_page(), browser.new_page()
+            for it in [page, bare]:
+                it.add_init_script(STOPWATCH)
             sign_in(page, server)
+            bare.goto(f"{server.url}/console")
             trials = {
                 "the list page in Chromium, from a reload to its rows being drawn": partial(load, page),
-                "its request alone": partial(request, ""),
+                "the same for the sign-in page, which has no data": partial(load, bare),
+                "the list's request alone": partial(request, ""),
                 "a search that has to look at every sandbox": partial(request, "search=task-1234"),
             }
             for name, samples in zip(trials, alternate([*trials.values()], 20), strict=True):

@@ -185,3 +185,5 @@ def test_archive_of_the_root_with_a_file_that_grows_is_whole(another_server: Cal
     with tarfile.open(fileobj=io.BytesIO(answer.content)) as archive:
         sizes = {it.name.removeprefix("./"): it.size for it in archive}
     assert sizes["z"] == 5 and sizes["log"] >= 24 * MIB and "bin/busybox" in sizes and "proc" not in sizes
+    with pytest.raises(Refused, match="cannot be archived"):
+        box.call("GET", "archive", params={"path": "/proc"})

@@ -34,6 +34,9 @@ pub(super) fn run(socket: &UnixStream, request: FileRequest) -> Reply<()> {
             send_entry(path)?;
             transfer::read(socket, path, file, offset, length)
         }
+        FileOp::Pack { .. } if transfer::is_kernels(path) => {
+            Err(invalid(path, "is the kernel's, and cannot be archived; read its files one by one"))
+        }
         FileOp::Pack { name } => send_entry(path).and_then(|()| transfer::pack(socket, path, &name)),
         FileOp::Write(options) => {
             transfer::write(socket, path, &user, &accounts, &options).and_then(|()| send_entry(path))

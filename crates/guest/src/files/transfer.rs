@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::{Buf, Bytes};
 use hibernal_protocol::frame::{self, Frame, blocking};
 use hibernal_protocol::{End, Reply, WriteOptions};
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use super::entry::replace_metadata;
 use super::operations::{ensure_directory, ensure_parent, owner_of};
@@ -47,14 +47,17 @@ pub(super) fn read(
     .map_err(failed("read", path))
 }
 
+/// Such files do not say how large they are, which an archive has to know.
+pub(super) fn is_kernels(path: &Path) -> bool {
+    path.starts_with("/proc") || path.starts_with("/sys")
+}
+
 pub(super) fn pack(socket: &UnixStream, path: &Path, name: &str) -> Reply<()> {
     send_contents(socket, |out| {
         let mut archive = tar::Builder::new(out);
         archive.follow_symlinks(false);
-        let is_kernels =
-            |it: &DirEntry| it.depth() > 0 && ["/proc", "/sys"].map(Path::new).contains(&it.path());
         for found in
-            WalkDir::new(path).follow_root_links(false).into_iter().filter_entry(|it| !is_kernels(it))
+            WalkDir::new(path).follow_root_links(false).into_iter().filter_entry(|it| !is_kernels(it.path()))
         {
             let added = found.map_err(io::Error::from).and_then(|found| {
                 let below = found.path().strip_prefix(path).map_err(io::Error::other)?;

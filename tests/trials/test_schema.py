@@ -40,4 +40,5 @@ def test_no_request_gets_an_answer_that_the_description_does_not_allow(hosts: Ho
     done = subprocess.run([*command, "--no-shrink"], cwd=tmp_path, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
+    host.purge_all()
     assert host.create().out("echo well") == "well"

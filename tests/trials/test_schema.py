@@ -41,4 +41,6 @@ def test_no_request_gets_an_answer_that_the_description_does_not_allow(hosts: Ho
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     host.purge_all()
+    # It has removed the template too.
+    host.cli("template", "import", "base", str(hosts.root))
     assert host.create().out("echo well") == "well"

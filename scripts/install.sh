@@ -15,6 +15,7 @@ image) packages=(umoci) ;;
 package) packages=(dpkg-dev patchelf) ;;
 lab) packages=(conntrack kmod qemu-system-x86) ;;
 bench) packages=(iptables) ;;
+fuzz) packages=(libclang-rt-dev) ;;
 esac
 
 if command -v apt-get >/dev/null; then

@@ -1,6 +1,6 @@
 # What takes too long for every change, and is run before a release. TESTS adds to pytest's arguments.
 
-.PHONY: test-packages test-machine test-schema soak
+.PHONY: test-packages test-machine test-schema soak fuzz
 
 test-packages: target/$(BUILD)/hibernal.deb target/$(BUILD)/image.tar $(BASE) $(WHEEL) target/installed/bin/hibernal
 	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_packages.py $(TESTS)
@@ -28,3 +28,9 @@ target/schemathesis: | install-test
 
 soak: build-$(BUILD) target/busybox $(BASE) $(WHEEL)
 	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_soak.py --capture=no $(TESTS)
+
+# FUZZ picks targets by a part of their names.
+fuzz: | install-run
+	@scripts/install.sh fuzz
+	tests/trials/fuzz.sh build
+	$(ISOLATED) tests/trials/fuzz.sh run $(or $(FUZZ_SECONDS),60) $(FUZZ)

@@ -169,6 +169,17 @@ pub(crate) struct Item<'a> {
     pub(crate) data: &'a [u8],
 }
 
+impl<'a> Item<'a> {
+    /// The first of what a search has found, unless it is shorter than its kind must be.
+    pub(crate) fn take(found: &mut &'a [u8]) -> Option<Self> {
+        let header = found.split_off(..32)?;
+        let [inode, offset] = [8, 16].map(|at| u64::from_ne_bytes(array(header, at)));
+        let [kind, length] = [24, 28].map(|at| u32::from_ne_bytes(array(header, at)));
+        let data = found.split_off(..length as usize)?;
+        Some(Self { inode, kind: kind.try_into().ok()?, offset, data }).filter(crate::inode::is_whole)
+    }
+}
+
 /// Visits the items in a range of inodes and kinds, in order, until `visit` returns false. Blocks of the tree that no
 /// transaction after `since` wrote are passed over unread.
 pub(crate) fn search(
@@ -202,8 +213,6 @@ fn search_tree(
 ) -> io::Result<()> {
     const START: usize = 8 * SEARCH_WORDS;
     thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; START + SEARCH_BUFFER]));
-    let word = |bytes: &[u8], at: usize| u64::from_ne_bytes(array(bytes, at));
-    let half = |bytes: &[u8], at: usize| u32::from_ne_bytes(array(bytes, at));
     let (mut inode, mut kind, mut offset) = (range.start().0, u32::from(range.start().1), 0);
     BUFFER.with_borrow_mut(|buffer| {
         loop {
@@ -217,11 +226,11 @@ fn search_tree(
                 return Err(io::Error::last_os_error());
             }
             let mut rest = &buffer[START..];
-            for _ in 0..half(buffer, 64) {
-                (inode, offset, kind) = (word(rest, 8), word(rest, 16), half(rest, 24));
-                let data;
-                (data, rest) = rest[32..].split_at(half(rest, 28) as usize);
-                if !visit(Item { inode, kind: kind as u8, offset, data }) {
+            for _ in 0..u32::from_ne_bytes(array(buffer, 64)) {
+                let malformed = || io::Error::new(ErrorKind::InvalidData, "btrfs has a malformed item");
+                let item = Item::take(&mut rest).ok_or_else(malformed)?;
+                (inode, offset, kind) = (item.inode, item.offset, item.kind.into());
+                if !visit(item) {
                     return Ok(());
                 }
             }

@@ -55,6 +55,19 @@ fn half(data: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(array(data, at))
 }
 
+/// Whether it has all the fields that are read here.
+pub(crate) fn is_whole(&Item { kind, data, .. }: &Item<'_>) -> bool {
+    match kind {
+        INODE_ITEM => data.len() >= 160,
+        XATTR_ITEM | DIR_ITEM => {
+            entries(data).map(|(header, name, value)| header.len() + name.len() + value.len()).sum::<usize>()
+                == data.len()
+        }
+        EXTENT_DATA => data.get(20).is_some_and(|kind| *kind == INLINE || data.len() >= 53),
+        _ => true,
+    }
+}
+
 /// The transaction that last changed an inode, if this is the item that tells.
 pub(crate) fn changed_in(item: &Item<'_>) -> Option<u64> {
     (item.kind == INODE_ITEM).then(|| word(item.data, 8))
@@ -70,9 +83,9 @@ fn entries(mut data: &[u8]) -> impl Iterator<Item = (&[u8], &[u8], &[u8])> {
     std::iter::from_fn(move || {
         let (header, rest) = data.split_at_checked(30)?;
         let length = |at| usize::from(u16::from_le_bytes(array(header, at)));
-        let (name, rest) = rest.split_at(length(27));
+        let (name, rest) = rest.split_at_checked(length(27))?;
         let value;
-        (value, data) = rest.split_at(length(25));
+        (value, data) = rest.split_at_checked(length(25))?;
         Some((header, name, value))
     })
 }
@@ -117,7 +130,50 @@ impl Inode {
             _ => return,
         };
         if start < self.size {
-            self.extents.push(Extent { start, end: self.size.min(start + length), source, offset_in_source });
+            let end = self.size.min(start.saturating_add(length));
+            self.extents.push(Extent { start, end, source, offset_in_source });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn item(kind: u8, length: usize, fields: &[(usize, &[u8])]) -> Vec<u8> {
+        let mut data = vec![0; length];
+        fields.iter().for_each(|(at, value)| data[*at..][..value.len()].copy_from_slice(value));
+        [&[0; 24][..], &u32::from(kind).to_ne_bytes(), &(length as u32).to_ne_bytes(), &data].concat()
+    }
+
+    fn read(mut found: &[u8]) -> Inode {
+        let mut inode = Inode::default();
+        while let Some(item) = Item::take(&mut found) {
+            assert_eq!(changed_in(&item).is_some(), bytes_used(&item).is_some());
+            let before = inode.extents.len();
+            inode.absorb(&item);
+            assert!(inode.extents[before..].iter().all(|it| it.start <= it.end && it.end <= inode.size));
+        }
+        inode
+    }
+
+    #[test]
+    fn fuzz_btrfs_items() {
+        let inode = |mode: u32| item(INODE_ITEM, 160, &[(16, &[9]), (52, &mode.to_le_bytes())]);
+        let named =
+            |kind| item(kind, 33, &[(8, &[INODE_ITEM]), (25, &[1, 0, 2, 0, DIRECTORY]), (30, b"abc")]);
+        let (inline, regular) = (
+            item(EXTENT_DATA, 24, &[(8, &[3]), (21, b"abc")]),
+            item(EXTENT_DATA, 53, &[(20, &[REGULAR, 7]), (45, &[0, 16])]),
+        );
+        let seeds = [
+            [inode(0o100644), named(XATTR_ITEM), regular].concat(),
+            [inode(0o040755), named(DIR_ITEM)].concat(),
+            [inode(0o120777), inline].concat(),
+        ];
+        let [file, directory, link] = seeds.each_ref().map(|seed| read(seed));
+        assert_eq!((file.extents[0].end, &file.xattrs[0].1[..]), (9, &b"c"[..]));
+        assert_eq!((&directory.names[0].0[..], &link.target[..]), (&b"ab"[..], &b"abc"[..]));
+        hibernal_fuzz::check(&seeds, |input| drop(read(input)));
     }
 }

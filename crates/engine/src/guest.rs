@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use hibernal_protocol::channel::{MAX_CHANNELS, Opener};
 use hibernal_protocol::frame::{self, Frame};
 use hibernal_protocol::{Channel, End, Reply, Request};
@@ -36,7 +36,12 @@ pub(crate) struct Guest {
 impl Guest {
     /// Does not wait for the guest to answer.
     pub(crate) async fn connect(instance: &dyn Instance) -> Result<Self> {
-        let (opener, connection) = Opener::connect(instance.connect().await?).await.map_err(Error::guest)?;
+        // Boxed, since its callers' futures are nested nearly as deep as the compiler allows.
+        Self::over(instance.connect().await?).boxed().await
+    }
+
+    pub(crate) async fn over(line: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self> {
+        let (opener, connection) = Opener::connect(line).await.map_err(Error::guest)?;
         let slots = || Arc::new(Semaphore::new(CALLS_OF_A_KIND));
         Ok(Self {
             opener,

@@ -149,3 +149,82 @@ impl Chains {
         unused.map(|(_, chain)| removal(chain.group)).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use hibernal_catalog::model::{Destination, Rule};
+    use ipnet::Ipv4Net;
+
+    use super::*;
+
+    /// What the kernel makes of a TCP packet: true or false, or `None` where it leaves that to the proxy.
+    fn judge(stage: &str, address: Ipv4Addr, port: u16) -> Option<bool> {
+        'rules: for rule in stage.lines() {
+            let rule = rule.replace("meta l4proto { tcp, udp } th", "tcp");
+            let mut words = &rule.split_whitespace().collect::<Vec<_>>()[..];
+            loop {
+                let matches;
+                (matches, words) = match words {
+                    ["ip", "daddr", to, rest @ ..] => {
+                        let range =
+                            to.parse().unwrap_or_else(|_| Ipv4Net::from(to.parse::<Ipv4Addr>().unwrap()));
+                        (range.contains(&address), rest)
+                    }
+                    ["tcp", "dport", ports, rest @ ..] => {
+                        let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
+                        ((first.parse::<u16>().unwrap()..=last.parse().unwrap()).contains(&port), rest)
+                    }
+                    ["goto", "NEXT"] => return Some(true),
+                    ["accept"] => return Some(false),
+                    ["meta", "mark", "set", "2", "accept"] => return None,
+                    _ => panic!("a tenant's text has reached the kernel: {rule}"),
+                };
+                if !matches {
+                    continue 'rules;
+                }
+            }
+        }
+        panic!("the stage comes to no verdict")
+    }
+
+    /// Each line is a sign and a destination.
+    fn compare(input: &[u8]) {
+        let rule = |line: &str| {
+            let to: Destination = line.get(1..)?.parse().ok()?;
+            assert_eq!(to.to_string().parse().as_ref(), Ok(&to));
+            Some(if line.starts_with('+') { Rule::Allow(to) } else { Rule::Deny(to) })
+        };
+        let rules = String::from_utf8_lossy(input).lines().take(8).filter_map(rule).collect();
+        let policy = Policy { rules, allows_rest: input.len().is_multiple_of(2) };
+        let text = stage(&policy);
+        let names: Vec<_> =
+            policy.names().map(|(pattern, _)| pattern.to_string().replace('*', "x")).collect();
+        for to in policy.rules.iter().map(Rule::destination) {
+            let address = to.to_string().split([':', '/']).next().and_then(|it| it.parse().ok());
+            let address = address.unwrap_or(Ipv4Addr::new(203, 0, 113, 1));
+            for port in
+                [to.ports.start().saturating_sub(1), *to.ports.start(), to.ports.end().saturating_add(1)]
+            {
+                for name in names.iter().map(|name| Some(name.as_str())).chain([None]) {
+                    let is_allowed = policy.allows(address, port, name);
+                    assert!(
+                        judge(&text, address, port).is_none_or(|verdict| verdict == is_allowed),
+                        "{policy}"
+                    );
+                    assert!(!is_allowed || !policy.is_closed(), "{policy}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn fuzz_egress_rules() {
+        let seeds = [
+            "-bad.a.test\n+*.a.test:443\n+203.0.113.0/24:80-90\n-*:25",
+            "+10.1.2.3/8\n-[2001:db8::1]:80\n-10.1.2.3:22\n+a.test\n-0.0.0.0/0",
+        ];
+        hibernal_fuzz::check(&seeds.map(Into::into), compare);
+    }
+}

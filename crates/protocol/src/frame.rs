@@ -129,7 +129,8 @@ pub mod blocking {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{FailureKind, Reply};
+    use crate::line::{FromGuest, ToGuest};
+    use crate::{Ask, CommandInfo, Entry, FailureKind, Notice, Reply, Request};
 
     fn read(bytes: &[u8]) -> io::Result<Frame<Reply<()>>> {
         blocking::next(bytes)
@@ -148,6 +149,55 @@ mod tests {
         for length in 0..frame.len() {
             assert_eq!(read(&frame[..length]).unwrap_err().kind(), ErrorKind::UnexpectedEof);
         }
+    }
+
+    /// Reads all frames with both readers, which must agree, and writes each message out and reads it again.
+    fn read_all<M: Serialize + DeserializeOwned + std::fmt::Debug>(input: &[u8]) {
+        let (mut one, mut other) = (input, input);
+        loop {
+            let mut idle = std::task::Context::from_waker(std::task::Waker::noop());
+            let (frame, same) =
+                (blocking::next::<M>(&mut one), std::pin::pin!(next::<M>(&mut other)).poll(&mut idle));
+            let told =
+                |frame: &io::Result<Frame<M>>| format!("{:?}", frame.as_ref().map_err(io::Error::kind));
+            assert_eq!(same.map(|same| told(&same)), told(&frame).into());
+            match frame {
+                Ok(Frame::Message(message)) => {
+                    let mut again = Vec::new();
+                    blocking::send(&mut again, &message).unwrap();
+                    assert_eq!(
+                        format!("{:?}", blocking::receive::<M>(&again[..]).unwrap()),
+                        format!("{message:?}")
+                    );
+                }
+                Ok(Frame::Data(_, data)) => assert!(input[..input.len() - one.len()].ends_with(&data)),
+                Err(_) => return,
+            }
+        }
+    }
+
+    #[test]
+    fn fuzz_frames() {
+        let messages = [
+            r#"{"file":{"path":"a","op":{"read":{"offset":1,"length":2}}}}"#,
+            r#"{"dial":{"addresses":["::1","127.0.0.1"],"port":80}}"#,
+            r#"{"exited":{"status":{"signal":9},"reason":"timed_out","at_ms":1}}"#,
+            r#"{"done":[1,{"Err":{"kind":"invalid","message":"m"}}]}"#,
+            r#"{"order":[1,{"fit":{"pids":2}}]}"#,
+            r#"{"Ok":{"put_checkpoint":{"name":"n","version":1,"document":"d"}}}"#,
+            r#"{"Ok":{"id":"i","pid":1,"argv":["a"],"env":{"A":"b"},"user":"u","started_at_ms":1,"revision":1}}"#,
+        ];
+        let seeds =
+            messages.map(|text| [encode(0, text.as_bytes()).unwrap(), encode(2, b"data").unwrap()].concat());
+        hibernal_fuzz::check(&seeds, |input| {
+            read_all::<Request>(input);
+            read_all::<Notice>(input);
+            read_all::<FromGuest>(input);
+            read_all::<ToGuest>(input);
+            read_all::<Reply<Ask>>(input);
+            read_all::<Reply<Entry>>(input);
+            read_all::<Reply<Option<CommandInfo>>>(input);
+        });
     }
 
     #[test]

@@ -47,6 +47,7 @@ fn connect(url: &Url) -> anyhow::Result<Arc<dyn ObjectStore>> {
     let http = ClientConfigKey::AllowHttp;
     let address = url.as_str();
     let remote: Arc<dyn ObjectStore> = match url.scheme() {
+        "memory" if cfg!(test) => return Ok(Arc::new(object_store::memory::InMemory::new())),
         "file" => {
             let path = url.to_file_path().ok().context("a directory is named as file:///absolute/path")?;
             std::fs::create_dir_all(&path)?;

@@ -90,7 +90,7 @@ impl FromStr for SaveId {
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
         let parse = || {
             let (generation, millis) =
-                text.strip_prefix('g')?.split_once('-').filter(|(_, at)| at.len() >= 13)?;
+                text.strip_prefix('g')?.split_once('-').filter(|(_, at)| at.len() == 13)?;
             let (generation, term) = generation.split_once('.').unwrap_or((generation, "0"));
             Some(Self {
                 generation: generation.parse().ok()?,
@@ -98,7 +98,9 @@ impl FromStr for SaveId {
                 at: Timestamp::from_millisecond(millis.parse().ok()?).ok()?,
             })
         };
-        parse().filter(|id| id.to_string() == text).ok_or("this is no id of a save")
+        // A later save has to be able to come after it.
+        let has_room = |id: &Self| id.term < u32::MAX && id.generation < Generation::MAX;
+        parse().filter(|id| id.to_string() == text && has_room(id)).ok_or("this is no id of a save")
     }
 }
 

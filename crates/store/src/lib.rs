@@ -10,6 +10,8 @@ mod collect;
 mod commit;
 mod compact;
 mod error;
+#[cfg(test)]
+mod forged;
 mod generation;
 mod log;
 mod packs;

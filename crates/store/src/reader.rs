@@ -9,7 +9,7 @@ use quick_cache::Weighter;
 use crate::blob::{Hash, PackId, Place};
 use crate::bucket::PARALLEL;
 use crate::compact::Moves;
-use crate::tree::Node;
+use crate::tree::{Key, Node};
 use crate::{Blob, Error, Result, Store, Tree};
 
 const CACHED_NODE_BYTES: u64 = 64 << 20;
@@ -154,12 +154,16 @@ impl Reader {
         node.ok_or_else(|| self.corrupt(&blob, "a node of a tree in it is malformed"))
     }
 
-    fn nodes(&self, blobs: Vec<Blob>) -> impl Stream<Item = Result<(Blob, Node)>> + Unpin + use<> {
+    /// Each comes with the key under which its parent has it.
+    fn nodes(
+        &self,
+        blobs: Vec<(Key, Blob)>,
+    ) -> impl Stream<Item = Result<(Key, Blob, Node)>> + Unpin + use<> {
         let reader = self.clone();
         // Tasks of their own, so that they get on while the caller is busy with an earlier one.
-        let load = move |blob| {
+        let load = move |(key, blob)| {
             let reader = reader.clone();
-            crate::tally::spawn(async move { Ok((blob, reader.node(blob).await?)) })
+            crate::tally::spawn(async move { Ok((key, blob, reader.node(blob).await?)) })
         };
         stream::iter(blobs).map(load).buffered(PARALLEL).map(|done| done.map_err(anyhow::Error::from)?)
     }
@@ -170,15 +174,19 @@ impl Reader {
         tree: &Tree,
         mut enter: F,
     ) -> Result<impl Stream<Item = Result<Node>> + Unpin + use<F>> {
-        let mut level: Vec<_> = Some(tree.root).into_iter().filter(&mut enter).collect();
-        let height = if level.is_empty() { 0 } else { self.node(tree.root).await?.height };
+        let (mut level, mut height) = (Vec::new(), 0);
+        if enter(&tree.root) {
+            let mut root = self.node(tree.root).await?;
+            (level, height) = (vec![(root.entries.swap_remove(0).0, tree.root)], root.height);
+        }
         // Without this check a few nodes could stand for a tree of any size.
         let in_order = |height| {
             let (reader, mut last) = (self.clone(), None);
-            move |found: Result<(Blob, Node)>| {
-                let (blob, node) = found?;
+            move |found: Result<(Key, Blob, Node)>| {
+                let (first, blob, node) = found?;
                 let before = std::mem::replace(&mut last, node.entries.last().map(|(key, _)| key.clone()));
-                let fits = node.height == height && before.is_none_or(|before| before < node.entries[0].0);
+                let fits = (node.height, &node.entries[0].0) == (height, &first)
+                    && before.is_none_or(|before| before < first);
                 if fits {
                     Ok(node)
                 } else {
@@ -189,7 +197,9 @@ impl Reader {
         for height in (1..=height).rev() {
             let mut branches = self.nodes(std::mem::take(&mut level)).map(in_order(height));
             while let Some(branch) = branches.try_next().await? {
-                level.extend(branch.entries.iter().filter_map(|(_, child)| child.blob()).filter(&mut enter));
+                let children =
+                    branch.entries.into_iter().filter_map(|(key, child)| Some((key, child.blob()?)));
+                level.extend(children.filter(|(_, child)| enter(child)));
             }
         }
         Ok(self.nodes(level).map(in_order(0)))

@@ -13,6 +13,9 @@ use crate::{Blob, Result};
 /// Roughly the bytes in a node. One has from a quarter to twice as many, unless it is the last of its height.
 const NODE_WEIGHT: usize = 16 << 10;
 
+/// A disk that is restored gives its new files numbers above the highest, and takes zero for none.
+const FILES: std::ops::Range<u64> = 1..1 << 62;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tree {
     pub(crate) root: Blob,
@@ -90,6 +93,7 @@ impl Node {
         !self.entries.is_empty()
             && self.entries.iter().all(fits)
             && self.entries.is_sorted_by(|one, next| one.0 < next.0)
+            && self.entries.iter().all(|(key, _)| FILES.contains(&key.file))
     }
 }
 
@@ -302,7 +306,8 @@ mod tests {
         let (mut random, mut nodes) = (StdRng::seed_from_u64(4), Memory::default());
         let (mut model, mut root) = (BTreeMap::new(), None);
         // Long names make the tree deep.
-        let key = |number: u64| Key { file: number / 50, part: Part::Name(format!("{number:0250}").into()) };
+        let key =
+            |number: u64| Key { file: 1 + number / 50, part: Part::Name(format!("{number:0250}").into()) };
         for round in 0..60 {
             let (count, kept) = [(20_000, 0.9), (1, 0.5), (3, 0.5), (300, 0.5), (60_000, 0.01)][round % 5];
             let edits: BTreeMap<_, _> = (0..count / (1 + round / 5 * 3).min(count))

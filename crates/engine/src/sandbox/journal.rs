@@ -72,7 +72,9 @@ async fn copy(sandbox: &Sandbox, live: &Live, guest: &Guest, follow: bool) -> Re
         std::pin::pin!(guest.begin(&Request::Journal { since, follow }).await?.replies::<CommandInfo>());
     // After a restore or a restart, the guest tells of all its commands again.
     let mut seen = (since > 0).then(HashMap::new);
+    let mut count = 0;
     while let Some(info) = reports.try_next().await? {
+        count += 1;
         // Of two readers, one may be behind.
         if info.exit.is_some() || live.recorded.load(Ordering::Acquire) < info.revision {
             sandbox.cell.activity.note_command(&info);
@@ -89,7 +91,8 @@ async fn copy(sandbox: &Sandbox, live: &Live, guest: &Guest, follow: bool) -> Re
             sandbox.conclude_in_background(key, command, exit).await?;
         }
         let before = live.recorded.fetch_max(revision, Ordering::AcqRel);
-        if before / TRIM_EVERY < revision / TRIM_EVERY {
+        // The count is for a guest that never raises its revision.
+        if before / TRIM_EVERY < revision / TRIM_EVERY || count % TRIM_EVERY == 0 {
             catalog.defer(Change::TrimCommands { sandbox: id.clone(), keep: KEPT_COMMANDS }).await;
         }
         if before < revision && exit.is_some_and(|exit| exit.reason == ExitReason::OutOfMemory) {

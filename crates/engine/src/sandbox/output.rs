@@ -207,7 +207,70 @@ pub(super) fn replay(
 
 #[cfg(test)]
 mod tests {
+    use hibernal_fuzz::Unstructured;
+    use hibernal_protocol::Reply;
+    use hibernal_protocol::channel::Acceptor;
+    use tokio::io::AsyncWriteExt;
+
     use super::*;
+
+    /// Near the places at which sums overflow or limits apply.
+    fn number(script: &mut Unstructured) -> hibernal_fuzz::Result<u64> {
+        let near = *script.choose(&[0, 0, KEPT_BYTES - 128, 1 << 63, u64::MAX - 255])?;
+        Ok(near + u64::from(script.arbitrary::<u8>()?))
+    }
+
+    /// A guest that answers its first call as the script says.
+    async fn liar(script: &mut Unstructured<'_>) -> hibernal_fuzz::Result<Guest> {
+        let (mut answer, offset) = (Vec::new(), number(script)?);
+        let attached = Attached { id: String::new(), pid: 1, offset, operation: None, exit: None };
+        frame::send(&mut answer, &Reply::Ok(attached)).await.unwrap();
+        while script.ratio(7, 8)? && !script.is_empty() {
+            let stream = *script.choose(&[frame::Stream::Main, frame::Stream::Stderr])?;
+            match script.choose(&[0, 1, 100, 100, KEPT_BYTES as usize])? {
+                0 => frame::send(&mut answer, &Notice::Lost(number(script)?)).await.unwrap(),
+                length => frame::send_data(&mut answer, stream, &vec![0xe2; *length]).await.unwrap(),
+            }
+        }
+        frame::send(&mut answer, &Notice::Current).await.unwrap();
+        let (ours, theirs) = tokio::io::duplex(1 << 20);
+        tokio::spawn(async move {
+            let mut acceptor = Acceptor::new(theirs).await.unwrap();
+            let mut call = acceptor.accept().await.unwrap();
+            tokio::join!(acceptor.accept(), call.write_all(&answer)).1.unwrap_or_default();
+        });
+        Ok(Guest::over(ours).await.unwrap())
+    }
+
+    async fn keep_and_replay(mut script: Unstructured<'_>) -> hibernal_fuzz::Result<()> {
+        let (end, from, last) = (number(&mut script)?, number(&mut script)?, number(&mut script)?);
+        let kept = fetch(&liar(&mut script).await?, "command", end).await.unwrap();
+        let (mut offset, mut bytes, outcome) =
+            (from.min(end), 0, Outcome::Interrupted { at: Timestamp::MIN });
+        let mut output = replay(tail(kept, last).unwrap(), Some(offset), outcome).unwrap();
+        while let Some(next) = output.try_next().await.unwrap() {
+            let (at, length) = match next {
+                Output::Data { offset, data, .. } => {
+                    bytes += data.len() as u64;
+                    (offset, data.len() as u64)
+                }
+                Output::Lost { offset, length } => (offset, length),
+                Output::Exited(_) | Output::Interrupted(_) => (end, 0),
+            };
+            assert_eq!(at, offset, "what is replayed has no gap and no overlap");
+            offset += length;
+        }
+        assert!(offset == end && bytes <= KEPT_BYTES.min(last));
+        Ok(())
+    }
+
+    #[test]
+    fn fuzz_output_of_a_guest_that_lies() {
+        hibernal_fuzz::check(&[], |input| {
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            _ = runtime.block_on(keep_and_replay(Unstructured::new(input)));
+        });
+    }
 
     #[test]
     fn tail_keeps_the_last_bytes_at_their_offsets() {

@@ -85,6 +85,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn fuzz_openings() {
+        #[expect(deprecated, reason = "it is the provider that the server has")]
+        drop(rustls::crypto::ring::default_provider().install_default());
+        let config = crate::tls::client()
+            .unwrap()
+            .with_root_certificates(rustls::RootCertStore::empty())
+            .with_no_client_auth();
+        let (mut client, mut hello) =
+            (rustls::ClientConnection::new(config.into(), "a.test".try_into().unwrap()).unwrap(), Vec::new());
+        client.write_tls(&mut hello).unwrap();
+        assert_eq!(examine(&hello).unwrap(), Finding::Name(Some("a.test".into())));
+        hibernal_fuzz::check(&[hello, b"GET / HTTP/1.1\r\nHost: a.test:80\r\n\r\n".into()], |input| {
+            // However it is split into packets, it claims the same name.
+            if let Ok(Finding::Name(Some(name))) = examine(input) {
+                for end in [1, 2, 5, input.len() / 2, input.len() - 1] {
+                    let early = examine(&input[..end]).unwrap();
+                    assert!(!matches!(early, Finding::Name(other) if other.as_ref() != Some(&name)));
+                }
+            }
+        });
+    }
+
+    #[test]
     fn no_part_of_a_request_passes_for_another_protocol() {
         let request = b"GET /a HTTP/1.1\r\nAccept: */*\r\nhOst: A.Test:8080\r\n\r\n";
         assert!((1..request.len()).all(|end| !matches!(examine(&request[..end]), Ok(Finding::Name(_)))));

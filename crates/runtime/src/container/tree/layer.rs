@@ -28,16 +28,20 @@ pub(super) fn apply(digest: Option<&str>, diff_id: &str) -> Result<()> {
     if !compressed.fill_buf()?.is_empty() {
         plain = niffler::get_reader(Box::new(compressed)).context("it is no tar")?.0;
     }
-    let mut archive = Archive::new(inner.on(plain, Some(&outer)));
-    archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(true);
-    let mut layer = Layer::default();
-    archive.entries()?.try_for_each(|entry| layer.add(&mut entry.context("it is damaged or cut short")?))?;
-    layer.members.finish()?;
-    io::copy(&mut archive.into_inner(), &mut io::sink())?;
+    let mut plain = inner.on(plain, Some(&outer));
+    unpack(&mut plain)?;
+    io::copy(&mut plain, &mut io::sink())?;
     io::copy(&mut input(), &mut io::sink())?;
     digest.map_or(Ok(()), |digest| outer.require_digest(digest))?;
     inner.require_digest(diff_id)
+}
+
+fn unpack(tar: impl Read) -> Result<()> {
+    let (mut archive, mut layer) = (Archive::new(tar), Layer::default());
+    archive.set_preserve_permissions(true);
+    archive.set_preserve_ownerships(true);
+    archive.entries()?.try_for_each(|entry| layer.add(&mut entry.context("it is damaged or cut short")?))?;
+    layer.members.finish()
 }
 
 #[derive(Default)]
@@ -111,4 +115,94 @@ fn require_inward(path: &Path) -> Result<()> {
         "it writes through {path:?}, a link that leads out of the image to {target:?}"
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+    use hibernal_fuzz::Unstructured;
+    use rustix::mount::MountAttrFlags;
+    use rustix::thread::UnshareFlags;
+    use tar::{Builder, Header};
+
+    use super::*;
+    use crate::container::{ID_COUNT, mounts};
+
+    fn name(script: &mut Unstructured, field: &mut [u8]) -> hibernal_fuzz::Result<()> {
+        let parts = ["a", "a", "a", "b", "b", ".", "..", "", ".wh.a", ".wh.b", ".wh..wh..opq", ".wh.."];
+        let chosen = (0..script.int_in_range(1..=3)?).map(|_| script.choose(&parts).copied());
+        let name = chosen.collect::<hibernal_fuzz::Result<Vec<_>>>()?.join("/");
+        field[..name.len()].copy_from_slice(name.as_bytes());
+        Ok(())
+    }
+
+    /// Its members have few names, so that they meet.
+    fn forge(script: &mut Unstructured) -> hibernal_fuzz::Result<Vec<u8>> {
+        let mut tar = Builder::new(Vec::new());
+        for _ in 0..script.int_in_range(1..=5)? {
+            let (mut header, kind) = (Header::new_gnu(), *script.choose(b"00055522213467gxLKS")?);
+            let data: &[u8] = if b"xLKS".contains(&kind) { script.arbitrary()? } else { &[] };
+            name(script, &mut header.as_old_mut().name)?;
+            name(script, &mut header.as_old_mut().linkname)?;
+            header.as_old_mut().linkflag = [kind];
+            header.set_mode(script.int_in_range(0..=0o7777)?);
+            header.set_uid(*script.choose(&[0, 0, 0, 0, 1000, u64::from(ID_COUNT)])?);
+            header.set_gid(0);
+            header.set_mtime(0);
+            header.set_size(data.len() as u64);
+            while script.arbitrary::<u8>()? > 240 {
+                header.as_mut_bytes()[script.choose_index(512)?] = script.arbitrary()?;
+            }
+            header.set_cksum();
+            if script.arbitrary::<u8>()? > 240 {
+                let keys = [
+                    "path",
+                    "linkpath",
+                    "uid",
+                    "gid",
+                    "size",
+                    "SCHILY.xattr.user.a",
+                    "LIBARCHIVE.xattr.user.a",
+                ];
+                let values = [&b"a"[..], b"../b", b"4294967296", b"65536", script.arbitrary()?];
+                tar.append_pax_extensions([(*script.choose(&keys)?, *script.choose(&values)?)]).unwrap();
+            }
+            tar.append(&header, data).unwrap();
+        }
+        Ok(tar.into_inner().unwrap())
+    }
+
+    /// From here on, this thread sees only an empty filesystem.
+    fn confine() {
+        let root = mounts::filesystem("tmpfs", &[("size", "16m")], MountAttrFlags::empty()).unwrap();
+        // SAFETY: only unsharing the descriptor table could invalidate anything.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }.unwrap();
+        rustix::process::fchdir(root).and_then(|()| rustix::process::chroot(".")).unwrap();
+    }
+
+    fn inspect(path: &Path) {
+        let found = path.symlink_metadata().unwrap();
+        assert!(!found.file_type().is_char_device() && !found.file_type().is_block_device(), "{path:?}");
+        assert!(found.uid().max(found.gid()) < ID_COUNT, "{path:?} has an owner that no sandbox has");
+        if found.is_dir() {
+            fs::read_dir(path).unwrap().for_each(|entry| inspect(&entry.unwrap().path()));
+        }
+    }
+
+    #[test]
+    #[ignore = "it needs root, which \"make fuzz\" has"]
+    fn fuzz_layers() {
+        hibernal_fuzz::check(&[], |input| {
+            let mut script = Unstructured::new(input);
+            let layers = [(); 2].map(|()| forge(&mut script).unwrap_or_default());
+            let apply = move || {
+                confine();
+                if layers.iter().all(|layer| unpack(&layer[..]).is_ok()) {
+                    inspect(Path::new("/"));
+                }
+            };
+            std::thread::spawn(apply).join().unwrap();
+        });
+    }
 }

@@ -81,6 +81,10 @@ pub(crate) fn of_team(team: &TeamId) -> Subject {
     Subject { team: team.to_string(), kind: SubjectKind::Team, id: team.to_string() }
 }
 
+pub(super) fn sandbox_of(subject: &Subject) -> Option<crate::model::SandboxId> {
+    subject.id.parse().ok().filter(|_| subject.kind == SubjectKind::Sandbox)
+}
+
 pub(crate) fn of_sandbox(record: &Sandbox) -> Option<Subject> {
     let subject =
         || Subject { team: record.team.to_string(), kind: SubjectKind::Sandbox, id: record.id.to_string() };

@@ -183,9 +183,7 @@ impl Engine {
     }
 
     async fn report_lag(&self, subject: &Subject, ledger: &Ledger, sandbox: Option<&Sandbox>) {
-        let Some(id) = subject.id.parse().ok().filter(|_| subject.kind == SubjectKind::Sandbox) else {
-            return;
-        };
+        let Some(id) = super::sandbox_of(subject) else { return };
         let interval =
             sandbox.map_or(self.settings.store.interval, |sandbox| self.interval(&sandbox.record()));
         let is_held = sandbox.and_then(Sandbox::live).is_some_and(|live| live.gate.is_held());

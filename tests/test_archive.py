@@ -135,7 +135,7 @@ def test_filling_pool_archives_the_longest_sleeper_first(hosts: Hosts) -> None:
     assert oldest.state() == ("archived", "pool_full") and newer.state()[0] == "stopped"
     writer.remove(purge=True)
     # The space comes back in the background, and until then there is no room for the download.
-    until(lambda: host.http.post(f"/api/sandboxes/{oldest.id}/resume").status_code != 507, 120)
+    until(lambda: host.http.post(f"/api/sandboxes/{oldest.id}/resume").is_success, 120)
     assert oldest.out("wc -c </data") == str(300 * MIB)
 
 

@@ -69,9 +69,12 @@ def page(box: Box) -> str:
     return answer.text if answer.is_success else ""
 
 
+@pytest.mark.timeout(600)
 def test_docker_runs_in_a_microvm_and_hibernates_with_its_containers(host: Host) -> None:
     box = host.create(docker=True, isolation="microvm", public_ports=[8080])
     box.write("busybox", (ROOT / "target/busybox").read_bytes())
+    # On an emulated CPU that is shared, the daemon can take longer than the minute for which a command waits.
+    until(lambda: box.run("docker version").code == 0, 200)
     box.out("chmod +x busybox; tar -c busybox | docker import - app")
     serve = "/busybox head -c 9 /dev/urandom | /busybox md5sum >/www/index.html; /busybox httpd -f -h /www"
     box.out(f"docker run -d --name web -p 8080:80 --tmpfs /www app /busybox sh -c '{serve}'")

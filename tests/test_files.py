@@ -1,5 +1,6 @@
 import hashlib
 import io
+import os
 import random
 import socket
 import tarfile
@@ -149,6 +150,9 @@ def test_ranges_and_files_that_misstate_their_size(server: Server, box: Box) -> 
     assert get("bytes=2-4") == (206, "bytes 2-4/10", b"234")
     assert get("bytes=-3") == get("bytes=7-99") == (206, "bytes 7-9/10", b"789")
     assert get("bytes=10-") == (416, "bytes */10", b"")
+    box.write("digits", large := os.urandom(MIB + 7))
+    assert get("bytes=5-700000") == (206, f"bytes 5-700000/{MIB + 7}", large[5:700001])
+    assert get("bytes=-4100")[2] == large[-4100:]
     assert box.read("/proc/sys/kernel/random/boot_id").decode().strip() == box.boot_id()
 
 

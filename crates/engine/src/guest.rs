@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 use hibernal_protocol::channel::{MAX_CHANNELS, Opener};
-use hibernal_protocol::frame::{self, Frame};
+use hibernal_protocol::frame::{self, Frame, bulk};
 use hibernal_protocol::{Channel, End, Reply, Request};
 use hibernal_runtime::Instance;
 use serde::de::DeserializeOwned;
@@ -125,26 +125,36 @@ impl Call {
         })
     }
 
+    /// The data up to the reply that ends it.
+    pub(crate) fn download(self) -> impl Stream<Item = Result<Bytes>> {
+        futures_util::stream::try_unfold((self, bulk::Reader::default()), |(mut call, mut reader)| async {
+            match reader.next::<Reply<()>>(&mut call.channel.incoming).await.map_err(Error::guest)? {
+                Frame::Data(_, data) => Ok(Some((data, (call, reader)))),
+                Frame::Message(end) => Ok(end.map(|()| None)?),
+            }
+        })
+    }
+
     /// Sends `data` and returns the reply. If `data` fails, the guest sees the call cut instead of ended.
     pub(crate) async fn upload<T: DeserializeOwned>(
         mut self,
         data: impl Stream<Item = Result<Bytes>>,
     ) -> Result<T> {
-        let (mut incoming, mut outgoing) = tokio::io::split(&mut self.channel);
+        let Channel { incoming, outgoing } = &mut self.channel;
         let send = async {
             let mut data = std::pin::pin!(data);
             while let Some(chunk) = data.next().await.transpose()? {
                 // A guest that stops listening has a reason, which arrives as its reply.
-                if frame::send_data(&mut outgoing, frame::Stream::Main, &chunk).await.is_err() {
+                if bulk::send_data(outgoing, chunk).await.is_err() {
                     break;
                 }
             }
-            drop(frame::send(&mut outgoing, &End).await);
+            drop(bulk::send(outgoing, &End).await);
             std::future::pending().await
         };
         tokio::select! {
             failure = send => failure,
-            reply = frame::receive::<Reply<T>>(&mut incoming) => Ok(reply.map_err(Error::guest)??),
+            reply = frame::receive::<Reply<T>>(incoming) => Ok(reply.map_err(Error::guest)??),
         }
     }
 }

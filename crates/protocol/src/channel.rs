@@ -15,7 +15,8 @@ pub const MAX_CHANNELS: u32 = 1024;
 const WINDOW: u32 = 256 << 10;
 /// Room for every channel to be full, so that stalled readers never hold up the others.
 const CONNECTION_WINDOW: u32 = MAX_CHANNELS * WINDOW;
-const MAX_FRAME: u32 = 128 << 10;
+/// Half a window, so that the next frame can be sent while one is being read.
+const MAX_FRAME: u32 = WINDOW / 2;
 
 /// Every loss of a channel or its connection is `ConnectionAborted`.
 fn aborted(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {
@@ -48,7 +49,7 @@ impl Opener {
         let request = http::Request::post("http://guest/").body(()).map_err(aborted)?;
         let mut requests = self.0.clone().ready().await.map_err(aborted)?;
         let (response, send) = requests.send_request(request, false).map_err(aborted)?;
-        Ok(Channel { send, receive: Receive::Pending(response), unread: Bytes::new() })
+        Ok(Channel::new(send, Receive::Pending(response)))
     }
 }
 
@@ -74,8 +75,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Acceptor<T> {
         loop {
             let (request, mut respond) = self.0.accept().await?.ok()?;
             if let Ok(send) = respond.send_response(http::Response::new(()), false) {
-                let receive = Receive::Open(request.into_body());
-                return Some(Channel { send, receive, unread: Bytes::new() });
+                return Some(Channel::new(send, Receive::Open(request.into_body())));
             }
         }
     }
@@ -84,10 +84,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Acceptor<T> {
 /// Dropping a channel cancels the call and may discard unsent bytes; shut it down first to keep them.
 #[derive(Debug)]
 pub struct Channel {
-    send: SendStream<Bytes>,
+    pub incoming: Incoming,
+    pub outgoing: Outgoing,
+}
+
+#[derive(Debug)]
+pub struct Incoming {
     receive: Receive,
     unread: Bytes,
 }
+
+#[derive(Debug)]
+pub struct Outgoing(SendStream<Bytes>);
 
 #[derive(Debug)]
 enum Receive {
@@ -97,45 +105,80 @@ enum Receive {
 }
 
 impl Channel {
+    fn new(send: SendStream<Bytes>, receive: Receive) -> Self {
+        Self { incoming: Incoming { receive, unread: Bytes::new() }, outgoing: Outgoing(send) }
+    }
+
     /// Completes when the other side has dropped the channel.
     pub async fn hung_up(&mut self) {
-        drop(poll_fn(|cx| self.send.poll_reset(cx)).await);
+        drop(poll_fn(|cx| self.outgoing.0.poll_reset(cx)).await);
+    }
+}
+
+impl Incoming {
+    /// Reads without a copy. It gives no bytes at the end.
+    pub async fn receive(&mut self, most: usize) -> io::Result<Bytes> {
+        poll_fn(|cx| self.poll_receive(cx, most)).await
+    }
+
+    fn poll_receive(&mut self, cx: &mut Context<'_>, most: usize) -> Poll<io::Result<Bytes>> {
+        while self.unread.is_empty() {
+            match &mut self.receive {
+                Receive::Pending(response) => {
+                    let response = ready!(Pin::new(response).poll(cx));
+                    self.receive = response.map_or(Receive::Failed, |head| Receive::Open(head.into_body()));
+                }
+                Receive::Open(stream) => {
+                    let Some(data) = ready!(stream.poll_data(cx)) else { break };
+                    self.unread = data.map_err(aborted)?;
+                    stream.flow_control().release_capacity(self.unread.len()).map_err(aborted)?;
+                }
+                Receive::Failed => return Poll::Ready(Err(aborted("the call was not answered"))),
+            }
+        }
+        Poll::Ready(Ok(self.unread.split_to(most.min(self.unread.len()))))
+    }
+}
+
+impl Outgoing {
+    /// Writes without a copy.
+    pub async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
+        while !data.is_empty() {
+            let room = poll_fn(|cx| self.poll_room(cx, data.len())).await?;
+            self.0.send_data(data.split_to(room), false).map_err(aborted)?;
+        }
+        Ok(())
+    }
+
+    fn poll_room(&mut self, cx: &mut Context<'_>, wanted: usize) -> Poll<io::Result<usize>> {
+        self.0.reserve_capacity(wanted);
+        while self.0.capacity() == 0 && wanted > 0 {
+            ready!(self.0.poll_capacity(cx))
+                .ok_or_else(|| aborted("the call has ended"))?
+                .map_err(aborted)?;
+        }
+        Poll::Ready(Ok(wanted.min(self.0.capacity())))
+    }
+}
+
+impl AsyncRead for Incoming {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_receive(cx, buf.remaining()).map_ok(|data| buf.put_slice(&data))
     }
 }
 
 impl AsyncRead for Channel {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        while this.unread.is_empty() {
-            match &mut this.receive {
-                Receive::Pending(response) => {
-                    let response = ready!(Pin::new(response).poll(cx));
-                    this.receive = response.map_or(Receive::Failed, |head| Receive::Open(head.into_body()));
-                }
-                Receive::Open(stream) => {
-                    let Some(data) = ready!(stream.poll_data(cx)) else { return Poll::Ready(Ok(())) };
-                    this.unread = data.map_err(aborted)?;
-                    stream.flow_control().release_capacity(this.unread.len()).map_err(aborted)?;
-                }
-                Receive::Failed => return Poll::Ready(Err(aborted("the call was not answered"))),
-            }
-        }
-        let length = this.unread.len().min(buf.remaining());
-        buf.put_slice(&this.unread.split_to(length));
-        Poll::Ready(Ok(()))
+        Pin::new(&mut self.get_mut().incoming).poll_read(cx, buf)
     }
 }
 
 impl AsyncWrite for Channel {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        let send = &mut self.get_mut().send;
-        send.reserve_capacity(buf.len());
-        while send.capacity() == 0 && !buf.is_empty() {
-            ready!(send.poll_capacity(cx)).ok_or_else(|| aborted("the call has ended"))?.map_err(aborted)?;
-        }
-        let length = buf.len().min(send.capacity());
-        send.send_data(Bytes::copy_from_slice(&buf[..length]), false).map_err(aborted)?;
-        Poll::Ready(Ok(length))
+        let outgoing = &mut self.get_mut().outgoing;
+        let room = ready!(outgoing.poll_room(cx, buf.len()))?;
+        outgoing.0.send_data(Bytes::copy_from_slice(&buf[..room]), false).map_err(aborted)?;
+        Poll::Ready(Ok(room))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -143,6 +186,6 @@ impl AsyncWrite for Channel {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.get_mut().send.send_data(Bytes::new(), true).map_err(aborted))
+        Poll::Ready(self.get_mut().outgoing.0.send_data(Bytes::new(), true).map_err(aborted))
     }
 }

@@ -13,8 +13,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// The largest payload that either side accepts.
 pub const MAX_PAYLOAD: usize = 4 << 20;
-/// Data is sent in frames of at most this size.
+/// Data is sent in frames of at most this size, or of the next where it is not copied.
 pub const CHUNK: usize = 64 << 10;
+pub const BULK: usize = 128 << 10;
 pub const HEADER: usize = 5;
 
 /// Which of a command's outputs a data frame holds. All other data travels as `Main`.
@@ -45,16 +46,21 @@ fn invalid(message: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, message)
 }
 
-fn encode(kind: u8, payload: &[u8]) -> io::Result<Vec<u8>> {
-    if payload.len() > MAX_PAYLOAD {
+fn header(kind: u8, length: usize) -> io::Result<[u8; HEADER]> {
+    if length > MAX_PAYLOAD {
         return Err(invalid("a frame is too large to send"));
     }
-    Ok([&[kind], &(payload.len() as u32).to_be_bytes()[..], payload].concat())
+    let [a, b, c, d] = (length as u32).to_be_bytes();
+    Ok([kind, a, b, c, d])
 }
 
-fn payload_buffer([_, length @ ..]: [u8; HEADER]) -> io::Result<Vec<u8>> {
+fn encode(kind: u8, payload: &[u8]) -> io::Result<Vec<u8>> {
+    Ok([&header(kind, payload.len())?, payload].concat())
+}
+
+fn payload_length([_, length @ ..]: [u8; HEADER]) -> io::Result<usize> {
     match u32::from_be_bytes(length) as usize {
-        length @ ..=MAX_PAYLOAD => Ok(vec![0; length]),
+        length @ ..=MAX_PAYLOAD => Ok(length),
         _ => Err(invalid("a frame is too large to receive")),
     }
 }
@@ -88,7 +94,14 @@ pub async fn send_data(to: &mut (impl AsyncWrite + Unpin), stream: Stream, data:
 pub async fn next<M: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame<M>> {
     let mut header = [0; HEADER];
     from.read_exact(&mut header).await?;
-    let mut payload = payload_buffer(header)?;
+    rest_of(header, from).await
+}
+
+async fn rest_of<M: DeserializeOwned>(
+    header: [u8; HEADER],
+    from: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Frame<M>> {
+    let mut payload = vec![0; payload_length(header)?];
     from.read_exact(&mut payload).await?;
     decode(header[0], payload)
 }
@@ -97,13 +110,62 @@ pub async fn receive<M: DeserializeOwned>(from: &mut (impl AsyncRead + Unpin)) -
     next(from).await?.into_message()
 }
 
+/// Data that goes through a channel without being copied.
+pub mod bulk {
+    use std::io::{self, ErrorKind};
+
+    use bytes::Bytes;
+    use serde::Serialize;
+    use serde::de::DeserializeOwned;
+    use tokio::io::AsyncReadExt;
+
+    use super::{BULK, Frame, HEADER, Stream, encode, header, payload_length, rest_of};
+    use crate::channel::{Incoming, Outgoing};
+
+    pub async fn send(to: &mut Outgoing, message: &impl Serialize) -> io::Result<()> {
+        to.send(encode(0, &serde_json::to_vec(message)?)?.into()).await
+    }
+
+    pub async fn send_data(to: &mut Outgoing, data: Bytes) -> io::Result<()> {
+        for part in data.chunks(BULK) {
+            to.send(Bytes::copy_from_slice(&header(Stream::Main as u8, part.len())?)).await?;
+            to.send(data.slice_ref(part)).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives data in the pieces in which it arrives.
+    #[derive(Debug, Default)]
+    pub struct Reader {
+        /// Of the frame that has begun.
+        left: usize,
+    }
+
+    impl Reader {
+        pub async fn next<M: DeserializeOwned>(&mut self, from: &mut Incoming) -> io::Result<Frame<M>> {
+            while self.left == 0 {
+                let mut header = [0; HEADER];
+                from.read_exact(&mut header).await?;
+                if header[0] != Stream::Main as u8 {
+                    return rest_of(header, from).await;
+                }
+                self.left = payload_length(header)?;
+            }
+            let data = Some(from.receive(self.left).await?).filter(|data| !data.is_empty());
+            let data = data.ok_or(ErrorKind::UnexpectedEof)?;
+            self.left -= data.len();
+            Ok(Frame::Data(Stream::Main, data))
+        }
+    }
+}
+
 pub mod blocking {
     use std::io::{self, Read, Write};
 
     use serde::Serialize;
     use serde::de::DeserializeOwned;
 
-    use super::{CHUNK, Frame, HEADER, Stream, decode, encode, payload_buffer};
+    use super::{CHUNK, Frame, HEADER, Stream, decode, encode, header, payload_length};
 
     pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
         to.write_all(&encode(0, &serde_json::to_vec(message)?)?)
@@ -113,6 +175,11 @@ pub mod blocking {
         data.chunks(CHUNK).try_for_each(|chunk| to.write_all(&encode(Stream::Main as u8, chunk)?))
     }
 
+    /// The caller then sends so many bytes.
+    pub fn announce_data(mut to: impl Write, length: usize) -> io::Result<()> {
+        to.write_all(&header(Stream::Main as u8, length)?)
+    }
+
     pub fn receive<M: DeserializeOwned>(from: impl Read) -> io::Result<M> {
         next(from)?.into_message()
     }
@@ -120,7 +187,7 @@ pub mod blocking {
     pub fn next<M: DeserializeOwned>(mut from: impl Read) -> io::Result<Frame<M>> {
         let mut header = [0; HEADER];
         from.read_exact(&mut header)?;
-        let mut payload = payload_buffer(header)?;
+        let mut payload = vec![0; payload_length(header)?];
         from.read_exact(&mut payload)?;
         decode(header[0], payload)
     }

@@ -3,8 +3,7 @@
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use hibernal_protocol::frame::Frame;
-use hibernal_protocol::{Entry, FileEvent, FileOp, FileRequest, Reply, Request, WriteOptions};
+use hibernal_protocol::{Entry, FileEvent, FileOp, FileRequest, Request, WriteOptions};
 
 use super::Sandbox;
 use crate::admission::require;
@@ -203,12 +202,5 @@ fn watch_op(WatchOptions { recursive, entries }: WatchOptions, polled: bool) -> 
 }
 
 async fn download(mut call: Call) -> Result<(Entry, Download)> {
-    let entry = call.reply().await?;
-    let data = stream::try_unfold(call, |mut call| async {
-        match call.frame::<Reply<()>>().await? {
-            Frame::Data(_, data) => Ok(Some((data, call))),
-            Frame::Message(end) => Ok(end.map(|()| None)?),
-        }
-    });
-    Ok((entry, data.boxed()))
+    Ok((call.reply().await?, call.download().boxed()))
 }

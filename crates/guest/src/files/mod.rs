@@ -7,11 +7,12 @@ mod watch;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::rc::Rc;
 
+use bytes::BytesMut;
 use hibernal_protocol::{Channel, End, Failure, FailureKind, FileEvent, FileOp, FileRequest, Reply, frame};
-use tokio::io::{BufReader, copy_buf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Mutex;
 
 use crate::worker::{Worker, Workers};
@@ -28,18 +29,28 @@ pub(crate) async fn relay(workers: &Rc<Workers>, request: FileRequest, channel: 
     let mut worker = spawn(workers, request)?;
     // It ends when its socket closes, and has a draft to remove first.
     worker.kill_on_drop = !is_write;
-    let (from_worker, mut to_worker) = worker.socket.split();
-    let (from_server, mut to_server) = tokio::io::split(channel);
-    let mut from_worker = BufReader::with_capacity(frame::CHUNK, from_worker);
+    let ((mut from_worker, mut to_worker), Channel { incoming, outgoing }) = (worker.socket.split(), channel);
+    let outward = async {
+        let mut buffer = BytesMut::with_capacity(frame::CHUNK);
+        while from_worker.read_buf(&mut buffer).await? > 0 {
+            outgoing.send(buffer.split().freeze()).await?;
+            // Small answers share one buffer.
+            if buffer.capacity() < frame::CHUNK / 2 {
+                buffer.reserve(frame::BULK);
+            }
+        }
+        io::Result::Ok(())
+    };
     let inward = async {
-        let result = copy_buf(&mut BufReader::with_capacity(frame::CHUNK, from_server), &mut to_worker).await;
-        // A worker that stops reading has a failure to report.
-        if result.is_err_and(|error| error.kind() != ErrorKind::ConnectionAborted) {
-            std::future::pending().await
+        while let Some(data) = incoming.receive(usize::MAX).await.ok().filter(|data| !data.is_empty()) {
+            // A worker that stops reading has a failure to report.
+            if to_worker.write_all(&data).await.is_err() {
+                std::future::pending().await
+            }
         }
     };
     tokio::select! {
-        _ = copy_buf(&mut from_worker, &mut to_server) => {}
+        _ = outward => {}
         () = inward => {}
     }
     Ok(())

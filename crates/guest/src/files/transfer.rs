@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::{Buf, Bytes};
 use hibernal_protocol::frame::{self, Frame, blocking};
 use hibernal_protocol::{End, Reply, WriteOptions};
+use rustix::pipe;
 use walkdir::WalkDir;
 
 use super::entry::replace_metadata;
@@ -38,13 +39,37 @@ pub(super) fn read(
     offset: u64,
     length: Option<u64>,
 ) -> Reply<()> {
+    // By its blocks, since the kernel's own files may claim any size, and not all of them can be spliced.
+    let is_large = file.metadata()?.blocks() * 512 > frame::BULK as u64;
     send_contents(socket, |out| {
         if offset > 0 {
             file.seek(SeekFrom::Start(offset))?;
         }
-        io::copy(&mut file.take(length.unwrap_or(u64::MAX)), out).map(drop)
+        let length = length.unwrap_or(u64::MAX);
+        match is_large {
+            true => splice(&file, length, socket),
+            false => io::copy(&mut file.take(length), out).map(drop),
+        }
     })
     .map_err(failed("read", path))
+}
+
+/// Sends the file's own pages. They pass through a pipe, which tells how many bytes a frame has before it begins.
+fn splice(file: &File, mut length: u64, socket: &UnixStream) -> io::Result<()> {
+    let (from_pipe, to_pipe) = io::pipe()?;
+    // With the usual size it is only slower.
+    _ = pipe::fcntl_setpipe_size(&to_pipe, frame::BULK);
+    let flags = pipe::SpliceFlags::empty();
+    while let mut count @ 1.. =
+        pipe::splice(file, None, &to_pipe, None, length.min(frame::BULK as u64) as usize, flags)?
+    {
+        blocking::announce_data(socket, count)?;
+        length -= count as u64;
+        while count > 0 {
+            count -= pipe::splice(&from_pipe, None, socket, None, count, flags)?;
+        }
+    }
+    Ok(())
 }
 
 /// Such files do not say how large they are, which an archive has to know.

@@ -64,11 +64,18 @@ pub(crate) struct Usage {
 }
 
 impl Qgroup {
-    /// The parent of all level-1 qgroups.
-    pub(crate) const POOL: Self = Self(2 << 48 | 0x6869_6265);
+    /// The parent of all shards.
+    pub(crate) const POOL: Self = Self(3 << 48 | 0x6869_6265);
+    pub(crate) const SHARDS: u64 = 64;
+
+    /// What a level-1 qgroup belongs to. Whenever a group gains or loses a member, newer kernels add all its members up,
+    /// which would take 14 ms with 100,000 in one.
+    pub(crate) fn shard(id: u64) -> Self {
+        Self(2 << 48 | 0x6869_6300 | (id % Self::SHARDS))
+    }
 
     /// `qgroups` is their directory in sysfs.
-    pub(crate) fn directory(self, qgroups: &Path) -> PathBuf {
+    fn directory(self, qgroups: &Path) -> PathBuf {
         qgroups.join(format!("{}_{}", self.0 >> 48, self.0 & ((1 << 48) - 1)))
     }
 

@@ -3,6 +3,7 @@
 //! Data that is allowed to fill btrfs takes the last unallocated chunks, and then metadata cannot grow: an
 //! overlay mounts read-only, and nothing can be deleted from it.
 
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -38,8 +39,14 @@ pub struct BootRoom(Arc<Ceiling>);
 
 impl Ceiling {
     pub(crate) fn open(root: &Path, qgroups: &Path) -> Result<Arc<Self>> {
-        if !Qgroup::POOL.directory(qgroups).exists() {
-            btrfs::create_qgroup(root, Qgroup::POOL)?;
+        let unless_done = |result: io::Result<()>| match result {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        };
+        unless_done(btrfs::create_qgroup(root, Qgroup::POOL))?;
+        for shard in (0..Qgroup::SHARDS).map(Qgroup::shard) {
+            unless_done(btrfs::create_qgroup(root, shard))?;
+            unless_done(btrfs::attach_qgroup(root, shard, Qgroup::POOL))?;
         }
         let ceiling = Self { root: root.into(), qgroups: qgroups.into(), state: Mutex::default() };
         ceiling.fit().map(|()| Arc::new(ceiling))

@@ -194,7 +194,7 @@ impl Pool {
 
     fn create_qgroup(&self, id: u64) -> Result<()> {
         btrfs::create_qgroup(&self.root, Qgroup::parent(id))?;
-        Ok(btrfs::attach_qgroup(&self.root, Qgroup::parent(id), Qgroup::POOL)?)
+        Ok(btrfs::attach_qgroup(&self.root, Qgroup::parent(id), Qgroup::shard(id))?)
     }
 
     /// Makes an empty subvolume that can hold `limit` bytes.

@@ -15,6 +15,8 @@ const KEPT_SAMPLES: usize = 720;
 /// Until an instance has used this much CPU, or any while busy, its other figures are read only once a minute.
 const STILL_CPU: Duration = Duration::from_millis(10);
 const LONGEST_UNREAD: Duration = Duration::from_mins(1);
+/// For one that has used none at all since the reading before the last.
+const LONGEST_UNREAD_AT_REST: Duration = Duration::from_mins(10);
 /// Less than any of these waits for more, but for no longer than an hour.
 const NOTABLE_ACTIVITY: Duration = Duration::from_millis(500);
 const NOTABLE_EGRESS: u64 = 64 << 10;
@@ -41,6 +43,29 @@ struct Look {
     disk: u64,
 }
 
+/// When all figures were last read.
+#[derive(Debug, Clone, Copy)]
+struct Reading {
+    at: Instant,
+    cpu_time: Duration,
+    /// Nothing had run for so long that all it wrote was on the disk.
+    was_at_rest: bool,
+}
+
+impl Reading {
+    fn holds(self, at: Instant, cpu_time: Duration, slack: Duration) -> bool {
+        let is_at_rest = self.was_at_rest && cpu_time == self.cpu_time;
+        at - self.at < if is_at_rest { LONGEST_UNREAD_AT_REST } else { LONGEST_UNREAD }
+            && cpu_time <= self.cpu_time + slack
+    }
+
+    fn after(last: Option<Self>, at: Instant, cpu_time: Duration) -> Self {
+        let was_at_rest =
+            last.is_some_and(|last| last.cpu_time == cpu_time && at - last.at >= LONGEST_UNREAD);
+        Self { at, cpu_time, was_at_rest }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Watch {
     pub(crate) samples: VecDeque<Sample>,
@@ -48,8 +73,7 @@ pub(crate) struct Watch {
     /// Set for one that has outlived a server, until its first entry.
     has_gap: bool,
     last: Option<Look>,
-    /// When all figures were last read, and the CPU time then.
-    read: Option<(Instant, Duration)>,
+    read: Option<Reading>,
     sampled: Option<Look>,
     entered: Option<Look>,
     active: Duration,
@@ -91,9 +115,8 @@ impl Watch {
         self.active += busy.max(cpu_time.saturating_sub(cpu_then).min(at - then));
 
         let slack = if busy.is_zero() { STILL_CPU } else { Duration::ZERO };
-        let is_still =
-            |(then, cpu): (Instant, Duration)| at - then < LONGEST_UNREAD && cpu_time <= cpu + slack;
-        let same = self.last.filter(|_| !is_thorough && self.read.is_some_and(is_still));
+        let same =
+            self.last.filter(|_| !is_thorough && self.read.is_some_and(|it| it.holds(at, cpu_time, slack)));
         let read = || {
             anyhow::Ok(Look { at, usage: live.instance.usage()?, disk: pool.usage(cell.record().disk.0)? })
         };
@@ -104,7 +127,7 @@ impl Watch {
                 self.last.map(|it| Look { at, usage: Usage { cpu_time, ..it.usage }, ..it }).ok_or(error)?
             }
         };
-        self.read = same.and(self.read).or(Some((at, cpu_time)));
+        self.read = same.and(self.read).or(Some(Reading::after(self.read, at, cpu_time)));
 
         let level = |look: Option<Look>| look.map_or(0.0, |look| look.usage.memory_bytes as f64);
         if self.last.is_some() || !self.has_gap {

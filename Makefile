@@ -67,8 +67,12 @@ lint: install-test $(WHEEL) target/tsc/installed
 	$(VENV)/bin/mypy
 	target/tsc/node_modules/.bin/tsc --project crates/api/console
 
-bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/mirror/made $(CLUSTER) $(ISOLATIONS) image
+bench: build $(BASE) $(VENV)/installed target/busybox target/docker/unpacked target/workshop.tar $(CLUSTER) $(ISOLATIONS) image
 	$(ISOLATED) env BUILD=release PYTHONPATH=tests $(VENV)/bin/python -m bench $(ROWS)
+
+# What it has to compile is zstd, which cargo has fetched.
+target/workshop.tar: bench/workshop.sh target/mirror/made | build
+	$(SUDO) bench/workshop.sh $@ $(lastword $(wildcard $(or $(CARGO_HOME),$(HOME)/.cargo)/registry/src/*/zstd-sys-*/zstd/lib))
 
 install-run:
 	@scripts/install.sh run

@@ -16,6 +16,7 @@ from . import (
     cluster,
     copies,
     density,
+    disk,
     isolations,
     lag,
     lifecycle,
@@ -26,7 +27,9 @@ from . import (
     saves,
     sleepers,
     templates,
+    transfer,
     waking,
+    work,
 )
 from .subjects import Docker, Native, Sdk, Subject
 from .timing import heading
@@ -39,13 +42,14 @@ def basics(docker: Docker, server: Server) -> None:
         return [docker, Native(server), Sdk(server)]
 
     heading("ms, median / p95", *COLUMNS)
-    lifecycle.measure_create(subjects(), "create to first output", 20)
+    lifecycle.measure_create(subjects(), "create to first output", 30)
     with server.running_with("--spares=0"):
         lifecycle.measure_create(subjects(), "the same with no spare ready", 8)
-    lifecycle.measure(subjects(), "command round trip", 15, lifecycle.command)
+    lifecycle.measure(subjects(), "command round trip", 20, lifecycle.command)
     lifecycle.measure(subjects(), "pause", 5, lifecycle.pause)
     lifecycle.measure(subjects(), "resume from frozen to first output", 12, lifecycle.thaw)
     lifecycle.measure(subjects(), "resume from stopped to first output", 8, lifecycle.start)
+    lifecycle.measure_floor(Native(server))
 
 
 def large(docker: Docker, server: Server) -> None:
@@ -76,6 +80,11 @@ def with_docker(measure: Callable[[Docker, Server], None]) -> Callable[[Path, Ex
 
 GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "basics": with_docker(basics),
+    "burst": with_docker(lifecycle.measure_burst),
+    "work": with_docker(work.measure),
+    "disk": lambda scratch, stack: disk.measure_random(scratch, alone(scratch, stack)),
+    "fsync": lambda scratch, stack: disk.measure_fsync(scratch, alone(scratch, stack)),
+    "transfer": lambda *place: transfer.measure(alone(*place)),
     "density": lambda *place: density.measure(Native(alone(*place))),
     "large": with_docker(large),
     "copies": with_docker(lambda docker, server: copies.measure(docker, Native(server))),
@@ -92,6 +101,7 @@ GROUPS: dict[str, Callable[[Path, ExitStack], None]] = {
     "cluster": cluster.measure,
     "lag": lambda scratch, _: lag.measure(scratch),
     "saves": lambda scratch, _: saves.measure_speed(scratch),
+    "return": lambda scratch, _: saves.measure_return(scratch),
     "operations": lambda scratch, _: operations.measure(scratch),
     "costs": lambda scratch, _: saves.measure_costs(scratch),
     "memory": lambda scratch, _: saves.measure_memory(scratch),

@@ -183,3 +183,12 @@ def measure_memory(scratch: Path) -> None:
         for name, step in steps.items():
             quiet(host)
             row(name, f"{timed(step):.0f}", host.peak_memory() // MIB, 256)
+
+
+def measure_return(scratch: Path) -> None:
+    with site(scratch) as (_, host):
+        heading("From the store to a first command", "s")
+        for gibibytes in [1, 10]:
+            box, _ = filled(host, 2000 * gibibytes, GIB // 2000)
+            row(f"{gibibytes} GiB in {2000 * gibibytes:,} files", f"{restore(host, box):.1f}")
+            box.remove(purge=True)

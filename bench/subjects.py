@@ -15,6 +15,7 @@ from harness.server import Box, Server
 from .thin import Thin
 
 ECHO = ["/bin/echo", "hello"]
+WORKSHOP = ROOT / "target/workshop.tar"
 
 
 class Subject(Protocol):

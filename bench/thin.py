@@ -3,10 +3,13 @@
 import http.client
 import json
 import socket
+import threading
 from typing import Any
 
 
-class Thin:
+class Thin(threading.local):
+    """Each thread has a connection of its own."""
+
     def __init__(self, address: str | tuple[str, int], headers: dict[str, str]) -> None:
         self.address = address
         self.headers = headers | {"Content-Type": "application/json"}

@@ -105,6 +105,6 @@ def test_soak_matches_the_model_and_leaks_nothing(hosts: Hosts) -> None:
     host.purge_all()
     host.settle()
     with suppress(TimeoutError):
-        until(lambda: holdings(host) == baseline, 180)
+        until(lambda: holdings(host) == baseline and memory(host) < first_memory + MEMORY_KEPT, 180)
     print(f"The server's memory went from {first_memory / MIB:.0f} to {memory(host) / MIB:.0f} MiB")
     assert holdings(host) == baseline and memory(host) < first_memory + MEMORY_KEPT

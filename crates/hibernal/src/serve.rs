@@ -16,13 +16,22 @@ use crate::config::Config;
 const BACKLOG: u32 = 4096;
 
 pub(crate) fn run(config: Config) -> Result<()> {
-    // Each of glibc's arenas keeps the large buffers that saves have freed in it, and by default there are many.
     #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and no other thread has started.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 2)
-    };
+    give_memory_back()?;
     serve(config)
+}
+
+/// Each of glibc's arenas keeps what has been freed in it, such as the large buffers of saves, and by default there are many.
+#[cfg(target_env = "gnu")]
+fn give_memory_back() -> io::Result<()> {
+    // SAFETY: it takes no pointer, and no other thread has started.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
+    let trim = || loop {
+        std::thread::sleep(std::time::Duration::from_mins(1));
+        // SAFETY: it takes no pointer, and locks what it works on.
+        unsafe { libc::malloc_trim(0) };
+    };
+    std::thread::Builder::new().spawn(trim).map(drop)
 }
 
 #[tokio::main]

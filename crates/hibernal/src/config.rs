@@ -139,7 +139,7 @@ pub(crate) struct Options {
     /// How long a removed sandbox can be brought back [default: 24h]
     #[arg(long, env = "HIBERNAL_UNDELETE_PERIOD", value_name = "DURATION", value_parser = parse_duration)]
     undelete_period: Option<Duration>,
-    /// An empty block device for the pool, instead of a loop file in the data directory
+    /// A device for the pool, on which mkfs.btrfs has been run, instead of a loop file in the data directory
     #[arg(long, env = "HIBERNAL_POOL_DEVICE", value_name = "DEVICE", value_hint = ValueHint::FilePath)]
     pool_device: Option<PathBuf>,
     /// The most that the loop file may grow to [default: what the host has]

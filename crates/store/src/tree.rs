@@ -180,6 +180,9 @@ impl Editor {
         key: Key,
         value: Option<Value>,
     ) -> Result<Option<Value>> {
+        if !FILES.contains(&key.file) {
+            return Err(anyhow::anyhow!("the disk has run out of numbers for its files").into());
+        }
         if let Some(root) = self.untouched.take() {
             self.open(nodes, &root)?;
         }

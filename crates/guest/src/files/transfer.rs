@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::net::Shutdown;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
@@ -66,7 +67,9 @@ fn splice(file: &File, mut length: u64, socket: &UnixStream) -> io::Result<()> {
         blocking::announce_data(socket, count)?;
         length -= count as u64;
         while count > 0 {
-            count -= pipe::splice(&from_pipe, None, socket, None, count, flags)?;
+            // A failure that was reported now would pass for the rest of the frame.
+            let cut = |_: &_| drop(socket.shutdown(Shutdown::Write));
+            count -= pipe::splice(&from_pipe, None, socket, None, count, flags).inspect_err(cut)?;
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ from .subjects import Native
 from .timing import heading, row
 
 COUNT = 1000
-# The meters look closely at every sandbox once in that time.
+# The meters look closely at every sandbox once in that time, until they have found it at rest.
 WINDOW = 60
 # Everything that the kernel holds for processes, namespaces, links and cgroups, and cannot give back.
 UNRECLAIMABLE = ["AnonPages", "Shmem", "SUnreclaim", "KernelStack", "PageTables", "Percpu", "VmallocUsed"]

@@ -1,7 +1,7 @@
 """Real servers and test hosts, for the tests and the benchmark."""
 
+import itertools
 import os
-import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -15,6 +15,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 T = TypeVar("T")
+# Below the range from which the kernel picks, or any connection could take one while its server is down.
+PORTS = itertools.cycle(range(20_000, 30_000))
 
 
 def require_isolation() -> None:
@@ -28,8 +30,8 @@ def sh(script: str) -> str:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """A run has its network namespace to itself."""
+    return next(PORTS)
 
 
 def until(condition: Callable[[], T | None], seconds: float = 60) -> T:

@@ -21,6 +21,7 @@ run)
             echo "${test##*::}: $(grep DONE "$place/log")"
         done
     done
+    [ -n "${place:-}" ] || { echo "no fuzz target has \"${3:-}\" in its name" >&2; exit 1; }
     ;;
 *)
     [[ " $* " == *" --crate-name hibernal_"* && " $* " != *" cdylib "* ]] || exec "$@"

@@ -149,7 +149,7 @@ impl Call {
                     break;
                 }
             }
-            drop(bulk::send(outgoing, &End).await);
+            drop(frame::send(outgoing, &End).await);
             std::future::pending().await
         };
         tokio::select! {

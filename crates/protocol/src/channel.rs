@@ -116,6 +116,12 @@ impl Channel {
 }
 
 impl Incoming {
+    /// Of a call that is lost after these bytes.
+    #[cfg(test)]
+    pub(crate) fn cut_after(unread: Bytes) -> Self {
+        Self { receive: Receive::Failed, unread }
+    }
+
     /// Reads without a copy. It gives no bytes at the end.
     pub async fn receive(&mut self, most: usize) -> io::Result<Bytes> {
         poll_fn(|cx| self.poll_receive(cx, most)).await
@@ -173,11 +179,10 @@ impl AsyncRead for Channel {
     }
 }
 
-impl AsyncWrite for Channel {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        let outgoing = &mut self.get_mut().outgoing;
-        let room = ready!(outgoing.poll_room(cx, buf.len()))?;
-        outgoing.0.send_data(Bytes::copy_from_slice(&buf[..room]), false).map_err(aborted)?;
+impl AsyncWrite for Outgoing {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        let room = ready!(self.poll_room(cx, buf.len()))?;
+        self.0.send_data(Bytes::copy_from_slice(&buf[..room]), false).map_err(aborted)?;
         Poll::Ready(Ok(room))
     }
 
@@ -186,6 +191,20 @@ impl AsyncWrite for Channel {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.get_mut().outgoing.0.send_data(Bytes::new(), true).map_err(aborted))
+        Poll::Ready(self.get_mut().0.send_data(Bytes::new(), true).map_err(aborted))
+    }
+}
+
+impl AsyncWrite for Channel {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.outgoing).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outgoing).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outgoing).poll_shutdown(cx)
     }
 }

@@ -115,16 +115,11 @@ pub mod bulk {
     use std::io::{self, ErrorKind};
 
     use bytes::Bytes;
-    use serde::Serialize;
     use serde::de::DeserializeOwned;
     use tokio::io::AsyncReadExt;
 
-    use super::{BULK, Frame, HEADER, Stream, encode, header, payload_length, rest_of};
+    use super::{BULK, Frame, HEADER, Stream, header, payload_length, rest_of};
     use crate::channel::{Incoming, Outgoing};
-
-    pub async fn send(to: &mut Outgoing, message: &impl Serialize) -> io::Result<()> {
-        to.send(encode(0, &serde_json::to_vec(message)?)?.into()).await
-    }
 
     pub async fn send_data(to: &mut Outgoing, data: Bytes) -> io::Result<()> {
         for part in data.chunks(BULK) {
@@ -160,12 +155,13 @@ pub mod bulk {
 }
 
 pub mod blocking {
-    use std::io::{self, Read, Write};
+    use std::io::{self, ErrorKind, Read, Write};
 
     use serde::Serialize;
     use serde::de::DeserializeOwned;
 
     use super::{CHUNK, Frame, HEADER, Stream, decode, encode, header, payload_length};
+    use crate::End;
 
     pub fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
         to.write_all(&encode(0, &serde_json::to_vec(message)?)?)
@@ -187,17 +183,66 @@ pub mod blocking {
     pub fn next<M: DeserializeOwned>(mut from: impl Read) -> io::Result<Frame<M>> {
         let mut header = [0; HEADER];
         from.read_exact(&mut header)?;
+        rest_of(header, from)
+    }
+
+    fn rest_of<M: DeserializeOwned>(header: [u8; HEADER], mut from: impl Read) -> io::Result<Frame<M>> {
         let mut payload = vec![0; payload_length(header)?];
         from.read_exact(&mut payload)?;
         decode(header[0], payload)
+    }
+
+    /// The data up to [`End`]. A read fills its buffer, across frames, unless it comes to that.
+    #[derive(Debug)]
+    pub struct Reader<R> {
+        from: R,
+        /// Of the frame that has begun, and absent at the end.
+        left: Option<usize>,
+    }
+
+    impl<R: Read> Reader<R> {
+        pub fn new(from: R) -> Self {
+            Self { from, left: Some(0) }
+        }
+
+        fn fill(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            let mut filled = 0;
+            while let Some(left) = self.left.filter(|_| filled < buffer.len()) {
+                let count = left.min(buffer.len() - filled);
+                self.from.read_exact(&mut buffer[filled..][..count])?;
+                filled += count;
+                self.left = if left == 0 { self.begin_frame()? } else { Some(left - count) };
+            }
+            Ok(filled)
+        }
+
+        fn begin_frame(&mut self) -> io::Result<Option<usize>> {
+            let mut header = [0; HEADER];
+            self.from.read_exact(&mut header)?;
+            match header[0] == Stream::Main as u8 {
+                true => payload_length(header).map(Some),
+                false => rest_of(header, &mut self.from)?.into_message().map(|End| None),
+            }
+        }
+    }
+
+    impl<R: Read> Read for Reader<R> {
+        /// No failure may pass for the end of the data.
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.fill(buffer).map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::task::{Context, Poll, Waker};
+
     use super::*;
+    use crate::channel::Incoming;
     use crate::line::{FromGuest, ToGuest};
-    use crate::{Ask, CommandInfo, Entry, FailureKind, Notice, Reply, Request};
+    use crate::{Ask, CommandInfo, End, Entry, FailureKind, Notice, Reply, Request};
 
     fn read(bytes: &[u8]) -> io::Result<Frame<Reply<()>>> {
         blocking::next(bytes)
@@ -218,16 +263,48 @@ mod tests {
         }
     }
 
+    fn at_once<T>(work: impl Future<Output = T>) -> T {
+        match std::pin::pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(value) => value,
+            Poll::Pending => panic!("it waits, though all input is there"),
+        }
+    }
+
+    /// The data of a transfer that ends as it should.
+    fn transfer(mut next: impl FnMut() -> io::Result<Frame<End>>) -> Option<Vec<u8>> {
+        let mut all = Vec::new();
+        loop {
+            match next().ok()? {
+                Frame::Data(Stream::Main, data) => all.extend(data),
+                Frame::Data(..) => return None,
+                Frame::Message(End) => return Some(all),
+            }
+        }
+    }
+
+    #[test]
+    fn fuzz_transfers() {
+        let mut seed = [b"one".as_slice(), b"", &[7; 70]].map(|data| encode(1, data).unwrap()).concat();
+        blocking::send(&mut seed, &End).unwrap();
+        hibernal_fuzz::check(&[seed], |input| {
+            let mut rest = input;
+            let by_frames = transfer(|| blocking::next(&mut rest));
+            let (mut reader, mut from) =
+                (bulk::Reader::default(), Incoming::cut_after(input.to_vec().into()));
+            assert_eq!(transfer(|| at_once(reader.next(&mut from))), by_frames);
+            let mut all = Vec::new();
+            assert_eq!(blocking::Reader::new(input).read_to_end(&mut all).ok().map(|_| all), by_frames);
+        });
+    }
+
     /// Reads all frames with both readers, which must agree, and writes each message out and reads it again.
     fn read_all<M: Serialize + DeserializeOwned + std::fmt::Debug>(input: &[u8]) {
         let (mut one, mut other) = (input, input);
         loop {
-            let mut idle = std::task::Context::from_waker(std::task::Waker::noop());
-            let (frame, same) =
-                (blocking::next::<M>(&mut one), std::pin::pin!(next::<M>(&mut other)).poll(&mut idle));
+            let (frame, same) = (blocking::next::<M>(&mut one), at_once(next::<M>(&mut other)));
             let told =
                 |frame: &io::Result<Frame<M>>| format!("{:?}", frame.as_ref().map_err(io::Error::kind));
-            assert_eq!(same.map(|same| told(&same)), told(&frame).into());
+            assert_eq!(told(&same), told(&frame));
             match frame {
                 Ok(Frame::Message(message)) => {
                     let mut again = Vec::new();

@@ -1,15 +1,14 @@
 //! Moving the contents of files and directories in and out.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 
-use bytes::{Buf, Bytes};
-use hibernal_protocol::frame::{self, Frame, blocking};
-use hibernal_protocol::{End, Reply, WriteOptions};
+use hibernal_protocol::frame::{self, blocking};
+use hibernal_protocol::{Reply, WriteOptions};
 use rustix::pipe;
 use walkdir::WalkDir;
 
@@ -150,8 +149,10 @@ pub(super) fn write(
         if let Some(mode) = mode.clone() {
             file.set_permissions(mode).map_err(failed("set the mode of", path))?;
         }
-        while let Frame::Data(_, data) = blocking::next::<End>(socket)? {
-            file.write_all(&data).map_err(failed("write", path))?;
+        // In whole blocks, since btrfs has much to do for each write, and more for a part of a page.
+        let (mut data, mut block) = (blocking::Reader::new(socket), vec![0; frame::BULK]);
+        while let count @ 1.. = data.read(&mut block)? {
+            file.write_all(&block[..count]).map_err(failed("write", path))?;
         }
         Ok(())
     };
@@ -175,7 +176,7 @@ impl Drop for Draft {
 
 pub(super) fn unpack(socket: &UnixStream, path: &Path, user: &User) -> Reply<()> {
     ensure_directory(path, user)?;
-    let mut archive = tar::Archive::new(Incoming { socket, unread: Bytes::new(), ended: false });
+    let mut archive = tar::Archive::new(blocking::Reader::new(BufReader::with_capacity(frame::BULK, socket)));
     for entry in archive.entries()? {
         let mut entry = entry.map_err(failed("unpack into", path))?;
         let name = entry.path()?.into_owned();
@@ -209,23 +210,5 @@ impl Write for Outgoing<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-struct Incoming<'a> {
-    socket: &'a UnixStream,
-    unread: Bytes,
-    ended: bool,
-}
-
-impl Read for Incoming<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.unread.is_empty() && !self.ended {
-            match blocking::next(self.socket).map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))? {
-                Frame::Data(_, data) => self.unread = data,
-                Frame::Message(End) => self.ended = true,
-            }
-        }
-        (&mut self.unread).reader().read(buffer)
     }
 }

@@ -310,13 +310,13 @@ pub(crate) fn attach_qgroup(pool: &Path, child: Qgroup, parent: Qgroup) -> io::R
 }
 
 pub(crate) fn detach_qgroup(pool: &Path, child: Qgroup, parent: Qgroup) -> io::Result<()> {
-    unless_missing(ioctl(pool, QGROUP_ASSIGN, &mut [0, child.0, parent.0]))
+    unless(ErrorKind::NotFound, ioctl(pool, QGROUP_ASSIGN, &mut [0, child.0, parent.0]))
 }
 
 pub(crate) fn destroy_qgroup(pool: &Path, qgroup: Qgroup) -> io::Result<()> {
-    unless_missing(ioctl(pool, QGROUP_CREATE, &mut [0, qgroup.0]))
+    unless(ErrorKind::NotFound, ioctl(pool, QGROUP_CREATE, &mut [0, qgroup.0]))
 }
 
-fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+pub(crate) fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
 }

@@ -3,7 +3,7 @@
 //! Data that is allowed to fill btrfs takes the last unallocated chunks, and then metadata cannot grow: an
 //! overlay mounts read-only, and nothing can be deleted from it.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -39,10 +39,7 @@ pub struct BootRoom(Arc<Ceiling>);
 
 impl Ceiling {
     pub(crate) fn open(root: &Path, qgroups: &Path) -> Result<Arc<Self>> {
-        let unless_done = |result: io::Result<()>| match result {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            result => result,
-        };
+        let unless_done = |result| btrfs::unless(ErrorKind::AlreadyExists, result);
         unless_done(btrfs::create_qgroup(root, Qgroup::POOL))?;
         for shard in (0..Qgroup::SHARDS).map(Qgroup::shard) {
             unless_done(btrfs::create_qgroup(root, shard))?;

@@ -83,7 +83,7 @@ impl Engine {
         let with_facts = |cell: Arc<Cell>| {
             let (live, record) = (cell.live()?, cell.record());
             (record.state.has_processes() && among.includes(&record))
-                .then(|| (cell, live, (round == Round::Periodic).then(|| self.saver.lag_of(&record))))
+                .then(|| (cell, live, self.saver.lag_of(&record)))
         };
         let all: Vec<_> = self.registry.cells().into_iter().filter_map(with_facts).collect();
         let count = all.len();
@@ -96,7 +96,7 @@ impl Engine {
                 let mut watch = live.watch.lock();
                 // One that has stopped meanwhile has had its last entry.
                 let Ok(has_stirred) = watch.look(&cell, &live, pool, false) else { continue };
-                if let Some(lag) = lag {
+                if round == Round::Periodic {
                     watch.keep_sample(&cell, lag);
                 }
                 let since = watch.owed_since(round == Round::Exact);

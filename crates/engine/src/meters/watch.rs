@@ -192,3 +192,32 @@ impl Watch {
         vec![Entry::Work(work), Entry::Written(Size(disk))]
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which a quarter of an hour's looks read everything, given the CPU time in ms at each.
+    fn readings(cpu_ms: impl Fn(u64) -> u64) -> Vec<u64> {
+        let (began, mut last) = (Instant::now(), None::<Reading>);
+        let is_read = |second: &u64| {
+            let (at, cpu) = (began + Duration::from_secs(*second), Duration::from_millis(cpu_ms(*second)));
+            let is_due = !last.is_some_and(|it| it.holds(at, cpu, STILL_CPU));
+            last = if is_due { Some(Reading::after(last, at, cpu)) } else { last };
+            is_due
+        };
+        (0..900).step_by(5).filter(is_read).collect()
+    }
+
+    #[test]
+    fn sandbox_at_rest_is_read_once_its_writes_are_out_and_then_every_ten_minutes() {
+        assert_eq!(readings(|_| 3), [0, 60, 660]);
+    }
+
+    #[test]
+    fn least_use_of_the_cpu_ends_the_rest() {
+        assert_eq!(readings(|second| (second >= 200).into()), [0, 60, 200, 260, 860]);
+        assert_eq!(readings(|second| second / 30), Vec::from_iter((0..900).step_by(60)));
+        assert_eq!(readings(|second| second * 3), Vec::from_iter((0..900).step_by(5)));
+    }
+}

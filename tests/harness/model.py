@@ -73,6 +73,9 @@ class Player:
                     box.roll_back(point)
                 except LOST:
                     allowed.append(self.values[box.id])
+                except Refused as refusal:
+                    assert refusal.code in PASSING, refusal
+                    allowed.append(self.values[box.id])
                 self.values[box.id] = self.read(box)
                 assert self.values[box.id] in allowed
             case "remove" if len(self.values) > 1:

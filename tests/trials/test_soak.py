@@ -86,7 +86,8 @@ def test_soak_matches_the_model_and_leaks_nothing(hosts: Hosts) -> None:
                     counts["store faults"] += 1
                     with host.gateway.hooked(fail):
                         over.wait(dice.uniform(1, 5))
-                print(f"{elapsed:.0f} s, {sum(len(it.values) for it in players)} sandboxes, {dict(counts)}")
+                sandboxes = sum(len(it.values) for it in players)
+                print(f"{elapsed:.0f} s, {sandboxes} sandboxes, {memory(host) // MIB} MiB, {dict(counts)}")
         finally:
             over.set()
     assert [it.result() for it in plays] and counts["kills"] and counts["failed requests"]

@@ -2,12 +2,14 @@
 
 import os
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 
+from harness import sh
 from harness.server import Server
 
 from .subjects import WORKSHOP, Docker, Native, Subject
-from .timing import alternate, heading, row
+from .timing import Trial, alternate, heading, row
 
 ROUNDS = 5
 # What is done first and not timed, and the work.
@@ -37,6 +39,19 @@ def trial(subject: Subject, id: str, before: str, work: str) -> float:
     return perf_counter() - began
 
 
+def bare_unpack(archive: Path, directory: Path) -> float:
+    """With no overlay and no sandbox."""
+    sh(f"rm -rf {directory}/repository; sync")
+    began = perf_counter()
+    sh(f"tar -xf {archive} -C {directory}")
+    return perf_counter() - began
+
+
+def compare(name: str, trials: list[Trial], target: object) -> None:
+    theirs, ours = alternate(trials, ROUNDS)
+    row(name, theirs, ours, f"{ours.median / theirs.median:.2f}", target, theirs.failures + ours.failures)
+
+
 def measure(docker: Docker, server: Server) -> None:
     docker.cli("import", str(WORKSHOP), "base")
     server.cli("template", "import", "base", str(WORKSHOP))
@@ -44,5 +59,8 @@ def measure(docker: Docker, server: Server) -> None:
     places = [(subject, subject.create()) for subject in subjects]
     heading("ms, median / p95", "Docker", "Hibernal", "Times as long", "Target", "Failures")
     for name, job in JOBS.items():
-        theirs, ours = alternate([partial(trial, *place, *job) for place in places], ROUNDS)
-        row(name, theirs, ours, f"{ours.median / theirs.median:.2f}", 1.1, theirs.failures + ours.failures)
+        compare(name, [partial(trial, *place, *job) for place in places], 1.1)
+    sh(f"tar -xf {WORKSHOP} -C {(scratch := server.directory.parent)} --wildcards '*inputs/repository.tar'")
+    unpack = partial(bare_unpack, scratch / "inputs/repository.tar")
+    both: list[Trial] = [partial(unpack, scratch), partial(unpack, server.directory / "pool")]
+    compare("`tar` alone, on the host's filesystem and on the pool", both, "")

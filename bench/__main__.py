@@ -2,13 +2,14 @@
 
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from harness import BASE, require_isolation, sh
+from harness import BASE, ROOT, require_isolation, sh
 from harness.server import Server
 from harness.world import World
 
@@ -112,13 +113,18 @@ def main() -> None:
     require_isolation()
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         raise SystemExit(f"no such group: {', '.join(unknown)}; there are {', '.join(GROUPS)}")
-    print(f"Linux {platform.release()}, {os.cpu_count()} CPUs")
-    for name in sys.argv[1:] or GROUPS:
-        print(f"Setting up {name}", file=sys.stderr)
-        with ExitStack() as stack:
-            scratch = Path(tempfile.mkdtemp(prefix="hibernal-bench-", dir="/var/tmp"))
-            stack.callback(sh, f"rm -rf --one-file-system {scratch}")
-            GROUPS[name](scratch, stack)
+    match sys.argv[1:] or list(GROUPS):
+        case [name]:
+            print(f"Setting up {name} on Linux {platform.release()}, {os.cpu_count()} CPUs", file=sys.stderr)
+            with ExitStack() as stack:
+                scratch = Path(tempfile.mkdtemp(prefix="hibernal-bench-", dir="/var/tmp"))
+                stack.callback(sh, f"rm -rf --one-file-system {scratch}")
+                GROUPS[name](scratch, stack)
+        case names:
+            # In namespaces of its own, a group meets no link or firewall rule that another has left.
+            command = [str(ROOT / "scripts/isolated.sh"), sys.executable, "-m", "bench"]
+            if failed := [name for name in names if subprocess.call([*command, name]) != 0]:
+                raise SystemExit(f"these groups failed: {', '.join(failed)}")
 
 
 main()

@@ -52,6 +52,22 @@ def test_sandboxes_stay_in_the_containers_cgroup_and_outlive_its_server(
         kernel.remove_cgroups(pod.name.removeprefix("hibernal-"))
 
 
+def test_signal_to_hibernate_reaches_the_server(scratch: Path, tiny_root: Path) -> None:
+    server = Supervised(Path(tempfile.mkdtemp(dir=scratch)))
+    try:
+        server.start()
+        server.cli("template", "import", "base", str(tiny_root))
+        (box := server.create()).out("echo memory >/dev/shm/token")
+        server.process.send_signal(signal.SIGUSR1)
+        assert server.process.wait(120) == 0 and kernel.cgroups(server.owner) == []
+        server.start()
+        assert box.out("cat /dev/shm/token") == "memory"
+    finally:
+        if server.process.poll() is None:
+            server.stop()
+        kernel.wipe(server.directory, server.owner)
+
+
 def test_services_with_public_addresses_have_to_be_denied(tmp_path: Path) -> None:
     def refusal(*flags: str) -> str:
         command = [str(BINARY), "serve", f"--data-dir={tmp_path}", "--listen=none", *flags]

@@ -101,18 +101,20 @@ async fn watch(arguments: &[OsString]) -> Result<u8> {
     let (reader, line) = std::io::pipe()?;
     let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(reader.into())?).lines();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hibernate = signal(SignalKind::user_defined1())?;
     let (mut children, mut ticks) = (signal(SignalKind::child())?, tokio::time::interval(TICK));
     let (mut server, mut started_at) = (Some(start(arguments, &line)?), clock());
     let (mut watchdog, mut is_stopping, mut is_first) = (None::<Watchdog>, false, true);
     let mut apart = Duration::ZERO;
     // Every process of a container ends with its first, so there the server is told to hibernate its sandboxes.
-    let stop = if rustix::process::getpid().is_init() { Signal::USR1 } else { Signal::TERM };
+    let mut stop = if rustix::process::getpid().is_init() { Signal::USR1 } else { Signal::TERM };
     loop {
         let was_stopping = is_stopping;
         tokio::select! {
             line = lines.next_line() => Watchdog::hear(&mut watchdog, &line?.unwrap_or_default())?,
             _ = terminate.recv() => is_stopping = true,
             _ = interrupt.recv() => is_stopping = true,
+            _ = hibernate.recv() => (is_stopping, stop) = (true, Signal::USR1),
             _ = children.recv() => {}
             _ = ticks.tick() => {}
         }

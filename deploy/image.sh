@@ -11,7 +11,7 @@ trap 'rm -rf "$work"' EXIT
 image=$work/layout:$("$programs/hibernal" --version | cut -d ' ' -f 2)
 # The server looks for CRIU beside its own program.
 install -D --strip --target-directory "$work/programs/usr/local/bin" "$programs"/{hibernal,criu}
-install -D --mode 644 --target-directory "$work/programs/usr/local/share/doc/criu" "$(dirname "$programs")"/criu.{COPYING,source}
+install -D --mode 644 --target-directory "$work/programs/usr/local/share/doc/criu" "$(dirname "$programs")"/criu.{COPYING,tar.xz}
 umoci init --layout "$work/layout"
 umoci new --image "$image"
 umoci raw add-layer --image "$image" "$system"

@@ -29,8 +29,11 @@ tar --extract --file "$work"/criu_*.orig.tar.?z --directory "$work"
 source=$(echo "$work"/criu-*)
 dpkg --compare-versions "${source##*-}" ge "$oldest" || fail "the archive has ${source##*-}, and $oldest is needed"
 
+# Its licence asks that the source go with the program.
+mkdir -p "$(dirname "$output")"
+tar --create --xz --file "$output.tar.xz" --directory "$work" "${source##*/}"
+
 echo "==> CRIU: 2/2 compiling ${source##*-}, which takes a minute or two" >&2
 MAKEFLAGS='' make --directory "$source" --jobs "$(nproc)" criu WERROR=0 >"$work/log" 2>&1 || fail "$(tail "$work/log")"
-install -D --strip "$source/criu/criu" "$output"
+install --strip "$source/criu/criu" "$output"
 install --mode 644 "$source/COPYING" "$output.COPYING"
-echo "CRIU ${source##*-}, unchanged, from the source of Debian's package criu" >"$output.source"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs whatever is missing for a make target. Usage: install.sh run|criu|image|package|test|lab|bench
+# Installs whatever is missing for a make target. Usage: install.sh run|criu|image|package|test|lab|bench|fuzz
 set -euo pipefail
 
 case $1 in

@@ -19,7 +19,7 @@ gzip -9n usr/share/man/man1/*
 "$hibernal" completions bash >usr/share/bash-completion/completions/hibernal
 "$hibernal" completions zsh >usr/share/zsh/vendor-completions/_hibernal
 "$hibernal" completions fish >usr/share/fish/vendor_completions.d/hibernal.fish
-install -D --mode 644 --target-directory usr/share/doc/hibernal "$programs"/../criu.{COPYING,source} "$here/../../README.md"
+install -D --mode 644 --target-directory usr/share/doc/hibernal "$programs"/../criu.{COPYING,tar.xz} "$here/../../README.md"
 cp -r "$here/../../docs" usr/share/doc/hibernal
 
 pack_deb() {
@@ -63,6 +63,7 @@ pack_tarball() {
     # shellcheck disable=SC2016
     patchelf --force-rpath --set-rpath '$ORIGIN/lib' usr/lib/hibernal/criu
     install -D --mode 644 --target-directory usr/share/hibernal "$here"/{hibernal.toml,environment}
+    mv usr/share/zsh/{vendor-completions,site-functions}
     mkdir -p usr/lib/systemd/system
     sed 's,/usr/bin/,/usr/local/bin/,' "$here/hibernal.service" >usr/lib/systemd/system/hibernal.service
     tar --create --gzip --owner 0 --group 0 --transform 's,^usr,hibernal,S' --file "$programs/hibernal.tar.gz" usr

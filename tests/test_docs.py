@@ -3,16 +3,20 @@
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from textwrap import dedent
+
+import pytest
 
 from harness import BINARY, ROOT, sh
-from harness.hosts import Hosts
+from harness.hosts import Host, Hosts
 from harness.server import Box
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These pages set up servers or use other programs, as their own tests do. Their commands are only parsed.
-PARSED = {"cluster", "docker", "drill", "install", "isolation", "operating"}
+PARSED = {"cluster", "docker", "drill", "install", "isolation", "operating", "security"}
 # So are lines that never end, or need a registry, a cloud, a folder of the server or an unknown outcome.
 NEEDS_MORE = re.compile(
     r"^make |…|python:3| serve | recover |s3://|/srv/|op settle|--follow|--start|--template SNAPSHOT"
@@ -26,12 +30,16 @@ FILLED = {
 }
 
 
+def fenced(page: Path, language: str) -> list[str]:
+    return [dedent(it) for it in re.findall(rf"```{language}\n(.*?) *```", page.read_text(), re.DOTALL)]
+
+
 def examples(page: Path) -> Iterator[list[str]]:
-    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+    for block in fenced(page, "sh"):
         block = block.replace("\\\n", "")
         for placeholder, value in FILLED.items():
             block = block.replace(placeholder, value)
-        yield re.sub(r" \[(.*?)\]", r" \1", block).splitlines()
+        yield re.sub(r" \[([\w-].*?)\]", r" \1", block).splitlines()
 
 
 def bash(lines: list[str], directory: Path, **variables: str) -> None:
@@ -52,12 +60,30 @@ def test_every_command_in_the_docs_has_only_flags_that_exist(tmp_path: Path) -> 
     bash([only_parse, *commands], tmp_path, SAVE="save", id="work", worker="work")
 
 
-def test_examples_run(hosts: Hosts, tmp_path: Path) -> None:
-    sh(f"cd {tmp_path}; mkdir -p root/workspace/app; tar -xf {hosts.root} -C root; >root/workspace/report")
-    for program in ["pip", "gh", "npm", "make", "curl"]:
+@pytest.fixture
+def host(hosts: Hosts, tmp_path: Path) -> Host:
+    """In its sandboxes, the programs that would need the internet do nothing."""
+    sh(f"""cd {tmp_path}; mkdir -p root/workspace/{{app,requests}}; tar -xf {hosts.root} -C root
+        >root/workspace/report""")
+    for program in ["pip", "gh", "git", "npm", "make", "curl"]:
         sh(f"install <(echo '#!/bin/sh') {tmp_path}/root/bin/{program}")
     hosts.root = tmp_path / "root"
-    host = hosts.first()
+    return hosts.first()
+
+
+def test_python_examples_run(host: Host, tmp_path: Path) -> None:
+    blocks = [block for page in PAGES for block in fenced(page, "python")]
+    assert len(blocks) >= 4
+    # One of them goes on with the sandbox of the README's, and another names an image in a registry.
+    start = "from e2b import Sandbox; sandbox = Sandbox.create()\n"
+    for block in blocks:
+        (tmp_path / "example.py").write_text(
+            start * ("import" not in block) + block.replace("python:3.12", "base")
+        )
+        bash([f"{sys.executable} example.py"], tmp_path, **host.env)
+
+
+def test_shell_examples_run(host: Host, tmp_path: Path) -> None:
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "Dockerfile").write_text("FROM base\nRUN touch /built\n")
     bash(["tar -czf project.tgz Dockerfile", "hibernal volume create data"], tmp_path, **host.env)

@@ -43,6 +43,7 @@ def bare_restore(box: Box, stage: Path) -> float:
     command = [str(BINARY.with_name("criu")), "restore", "--restore-detached", f"--images-dir={image}"]
     command += [f"--work-dir={stage}", f"--root={stage}/root", f"--pidfile={stage}/pid", "--log-file=log"]
     command += ["--manage-cgroups=ignore", "--tcp-established", "--file-locks", "--empty-ns=net"]
+    command += ["--network-lock=skip"]
     command += [f"--external=mnt[{inside}]:{source}" for inside, source in outside.items()]
     try:
         began = perf_counter()

@@ -26,7 +26,9 @@ class Machine(Server):
         self.bucket, self.gateway = Bucket(self.backend), Gateway(self.backend)
         sh(f"""cd {directory}; cp --sparse=always {LAB}/debian.img root.img
             truncate --size 4G pool.img; mkfs.btrfs --quiet pool.img >/dev/null
-            echo 'write {BINARY.with_name("hibernal.deb")} hibernal.deb' | debugfs -w root.img &>/dev/null""")
+            for file in hibernal.deb hibernal.tar.gz; do
+                debugfs -w -R "write {BINARY.parent}/$file $file" root.img &>/dev/null
+            done""")
 
     def power_on(self) -> None:
         # Measuring the emulated clock can hang the boot. It ticks as the host's does.
@@ -93,6 +95,10 @@ class Machine(Server):
 
     def journal(self) -> str:
         return self.shell("journalctl --boot --no-pager --output cat --unit hibernal")
+
+    def complaints(self) -> list[str]:
+        """Since the last boot."""
+        return [line for line in self.journal().splitlines() if " ERROR " in line or "panicked" in line]
 
     def close(self) -> None:
         self.kill()

@@ -18,7 +18,8 @@ run)
             mkdir -p "$place/corpus"
             LIBFUZZER="-max_total_time=$2 -timeout=20 -max_len=2048 -len_control=0 corpus" env --chdir "$place" \
                 "$program" --exact "$test" --include-ignored --no-capture &>"$place/log" || { tail -n 40 "$place/log"; exit 1; }
-            echo "${test##*::}: $(grep DONE "$place/log")"
+            result=$(grep DONE "$place/log") || { echo "libFuzzer did not run $test" >&2; exit 1; }
+            echo "${test##*::}: $result"
         done
     done
     [ -n "${place:-}" ] || { echo "no fuzz target has \"${3:-}\" in its name" >&2; exit 1; }

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import tempfile
 import time
@@ -43,7 +44,7 @@ def machine(request: pytest.FixtureRequest, scratch: Path, small_root: Path) -> 
 def left_clean(machine: Machine) -> Iterator[None]:
     yield
     machine.purge_all()
-    assert [line for line in machine.journal().splitlines() if " ERROR " in line or "panicked" in line] == []
+    assert machine.complaints() == []
 
 
 def test_restart_upgrade_and_crash_harm_no_sandbox(machine: Machine) -> None:
@@ -51,13 +52,23 @@ def test_restart_upgrade_and_crash_harm_no_sandbox(machine: Machine) -> None:
 
     def outage() -> None:
         machine.shell("systemctl restart hibernal; systemctl daemon-reload; dpkg --install /hibernal.deb")
-        machine.shell("systemctl kill --kill-whom=main --signal=KILL hibernal")
+        # The starts after this crash fail, more often than systemd would put up with by default.
+        machine.shell("mv /etc/hibernal /away; systemctl kill --kill-whom=main --signal=KILL hibernal")
+        until(lambda: int(machine.shell("systemctl show --value --property=NRestarts hibernal")) > 6, 120)
+        machine.shell("mv /away /etc/hibernal")
         until(lambda: machine.journal().count("listening on") == 4, 300)
 
     main_job(machine, outage)
     assert [it for it in box.events() if "saves" not in it] == ["created"] and box.out("nproc") == "1"
     files = machine.shell("dpkg --listfiles hibernal; /usr/lib/hibernal/criu --version; hibernal ls")
-    for part in ["hibernal-serve.1.gz", "completions/hibernal", "criu.COPYING", "Version: 4", box.id]:
+    for part in [
+        "hibernal-serve.1.gz",
+        "completions/hibernal",
+        "criu.COPYING",
+        "criu.tar.xz",
+        "Version: 4",
+        box.id,
+    ]:
         assert part in files
 
 
@@ -203,8 +214,10 @@ def test_power_cuts_lose_nothing_that_was_fsynced_or_acknowledged(machine: Machi
         with ThreadPoolExecutor() as threads:
             appending, plays = threads.submit(append, writer), [threads.submit(it.play) for it in players]
             time.sleep(dice.uniform(2, 20))
+            ended_early = [it for it in [appending, *plays] if it.done()]
             machine.kill()
         synced = max([synced, appending.result(), *(it.result() or 0 for it in plays)])
+        assert ended_early == []
         machine.boot()
 
         lines = [int(line) for line in writer.read("/log").split()]
@@ -216,7 +229,15 @@ def test_power_cuts_lose_nothing_that_was_fsynced_or_acknowledged(machine: Machi
         for unanswered in (Box(machine, it["id"]) for it in machine.list() if it["id"] not in known):
             read(unanswered)
             unanswered.remove(purge=True)
+        assert machine.complaints() == []
         steps = sum(player.steps for player in players)
         print(f"\n{cut} of {CUTS} power cuts survived, after {steps} operations and {synced} fsyncs", end="")
     assert synced > CUTS and all(player.steps > CUTS for player in players)
     assert b'"damaged": []' in machine.cli("verify", "--json").stdout
+
+
+def test_tarball_installed_by_the_manual_takes_over_from_a_purged_package(machine: Machine) -> None:
+    """It comes last, since the machine is left without the package."""
+    (steps,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+    main_job(machine, lambda: machine.shell(f"cd /; dpkg --purge hibernal; {steps.replace('sudo ', '')}"))
+    assert "/usr/local/bin/hibernal" in machine.shell("systemctl show --property=ExecStart hibernal")

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from harness import BASE, BINARY, ROOT, kernel, sh, until
 from harness.job import main_job
 from harness.server import Server
+from harness.world import Files, Web, World
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def within(root: Path, data: Path) -> list[str]:
     return ["unshare", "--mount", "--pid", "--kill-child", "sh", "-ec", script, "sh"]
 
 
-def run_through_a_stop(server: Server, stop: signal.Signals) -> None:
+def run_through_a_stop(server: Server, stop: signal.Signals, base: Path | None = BASE) -> None:
     """The stop takes every process with it, so only CRIU can keep the job's."""
 
     def outage() -> None:
@@ -44,7 +46,8 @@ def run_through_a_stop(server: Server, stop: signal.Signals) -> None:
 
     try:
         server.start()
-        server.cli("template", "import", "base", str(BASE))
+        if base:
+            server.cli("template", "import", "base", str(base))
         main_job(server, outage)
     finally:
         server.kill()
@@ -62,15 +65,20 @@ def test_tarball_brings_criu_with_its_libraries(home: Path) -> None:
     run_through_a_stop(server, signal.SIGUSR1)
 
 
-def test_image_hibernates_when_its_container_is_stopped(home: Path) -> None:
+@pytest.mark.timeout(900)
+def test_image_builds_base_at_first_use_and_hibernates_when_its_container_is_stopped(home: Path) -> None:
     version = subprocess.check_output([BINARY, "--version"], text=True).split()[1]
     sh(f"""cd {home}; mkdir layout; tar -xf {BINARY.with_name("image.tar")} -C layout
         umoci unpack --image layout:{version} bundle""")
     program, *command = json.loads((home / "bundle/config.json").read_text())["process"]["args"]
     assert (home / "bundle/rootfs/usr/local/share/doc/criu/criu.COPYING").exists()
-    server = type("Contained", (Server,), {"command": tuple(command)})(home / "data")
-    server.program, server.wrapper = Path(program), within(home / "bundle/rootfs", server.directory)
-    run_through_a_stop(server, signal.SIGTERM)
+    with Web(("127.0.0.1", 0), partial(Files, directory=str(ROOT / "target/archive"))) as archive:
+        World.serve(archive)
+        mirror = f"--build-variables=DEBIAN_MIRROR=http://127.0.0.1:{archive.server_address[1]}"
+        server = type("Contained", (Server,), {"command": tuple(command)})(home / "data", mirror)
+        server.program, server.wrapper = Path(program), within(home / "bundle/rootfs", server.directory)
+        run_through_a_stop(server, signal.SIGTERM, base=None)
+        archive.shutdown()
 
 
 def test_cargo_install_gives_a_binary_that_needs_only_criu(home: Path) -> None:

@@ -10,8 +10,9 @@ from harness.hosts import Hosts
 from harness.server import KEY
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-# These never end, or would take away what the others need.
-LEFT_OUT = "/(stream|watch|exit|quarantine)$|^/api/bulk/|^/api/teams/"
+ENDLESS = "/(stream|watch|exit)$"
+# These would take away what the others need.
+LAST = "/quarantine$|^/api/bulk/|^/api/teams/"
 SETTINGS = """
 # A full host or pool is no fault.
 [checks.not_a_server_error]
@@ -31,15 +32,17 @@ enabled = false
 def test_no_request_gets_an_answer_that_the_description_does_not_allow(hosts: Hosts, tmp_path: Path) -> None:
     host = hosts.first("--max-running=20")
     box = host.create(name="subject")
-    names = {"id": box.id, "command": box.spawn("true"), "port": 8000}
+    host.cli("team", "create", "subjects")
+    names = {"id": box.id, "team": "subjects", "command": box.spawn("true"), "port": 8000}
     settings = "".join(f'"path.{name}" = "{value}"\n' for name, value in names.items())
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{settings}{SETTINGS}")
     command = [ROOT / "target/schemathesis", "run", f"{host.url}/api/openapi.json", f"--checks={CHECKS}"]
-    command += [f"--header=Authorization: Bearer {KEY}", f"--exclude-path-regex={LEFT_OUT}", "--seed=1"]
+    command += [f"--header=Authorization: Bearer {KEY}", "--seed=1", "--no-shrink"]
     command += ["--phases=coverage,fuzzing", "--max-examples=25", "--request-timeout=60", "--no-color"]
-    done = subprocess.run([*command, "--no-shrink"], cwd=tmp_path, capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr
+    for part in [f"--exclude-path-regex={ENDLESS}|{LAST}", f"--include-path-regex={LAST}"]:
+        done = subprocess.run([*command, part], cwd=tmp_path, capture_output=True, text=True)
+        print(done.stdout)
+        assert done.returncode == 0, done.stderr
     host.purge_all()
     # It has removed the template too.
     host.cli("template", "import", "base", str(hosts.root))

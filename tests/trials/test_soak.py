@@ -22,16 +22,21 @@ PLAYERS, EACH, SNAPSHOTS = 8, 25, 3
 KILLING = 0.6
 # The store's caches are bounded, and stay.
 MEMORY_KEPT = 96 * MIB
+# The listener, and what the test's own client and the store's keep open.
+CONNECTIONS_KEPT = 30
+
+
+def connections(host: Host) -> int:
+    return int(sh(f"ss -Htnp state all | grep -c 'pid={host.process.pid},' || true"))
 
 
 def holdings(host: Host) -> dict[str, object]:
-    """Connections come and go with the pools that keep them, so sockets are counted apart."""
+    """Connections come and go with the pools that keep them, so they are counted apart."""
     descriptors = Counter[str]()
     for path in Path(f"/proc/{host.process.pid}/fd").iterdir():
         with suppress(FileNotFoundError):
             descriptors[str(path.readlink()).partition(":[")[0]] += 1
-    connections = sh(f"ss -Htnp state all | grep -c 'pid={host.process.pid},' || true")
-    descriptors["socket"] -= int(connections)
+    descriptors["socket"] -= connections(host)
     return {
         "descriptors": {name: count for name, count in descriptors.items() if "catalog.db" not in name},
         "cgroups": len(kernel.cgroups(host.owner)),
@@ -97,6 +102,9 @@ def test_soak_matches_the_model_and_leaks_nothing(hosts: Hosts) -> None:
         for point, value in player.snapshots.items():
             assert player.read(host.create(template=point)) == value
 
+    def keeps_little() -> bool:
+        return memory(host) < first_memory + MEMORY_KEPT and connections(host) <= CONNECTIONS_KEPT
+
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(check, players))
     assert sum(len(it.values) for it in players) >= PLAYERS * (EACH - 1)
@@ -106,6 +114,7 @@ def test_soak_matches_the_model_and_leaks_nothing(hosts: Hosts) -> None:
     host.purge_all()
     host.settle()
     with suppress(TimeoutError):
-        until(lambda: holdings(host) == baseline and memory(host) < first_memory + MEMORY_KEPT, 180)
+        until(lambda: holdings(host) == baseline and keeps_little(), 180)
     print(f"The server's memory went from {first_memory / MIB:.0f} to {memory(host) / MIB:.0f} MiB")
-    assert holdings(host) == baseline and memory(host) < first_memory + MEMORY_KEPT
+    print(f"It has {connections(host)} TCP sockets")
+    assert holdings(host) == baseline and keeps_little()

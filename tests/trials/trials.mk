@@ -2,8 +2,12 @@
 
 .PHONY: test-packages test-machine test-schema soak fuzz
 
-test-packages: target/$(BUILD)/hibernal.deb target/$(BUILD)/image.tar $(BASE) $(WHEEL) target/installed/bin/hibernal
+test-packages: target/$(BUILD)/hibernal.deb target/$(BUILD)/image.tar $(BASE) $(WHEEL) target/archive/made target/installed/bin/hibernal
 	$(ISOLATED) $(VENV)/bin/pytest tests/trials/test_packages.py $(TESTS)
+
+target/archive/made: tests/trials/archive.sh $(BASE) | install-test
+	tests/trials/archive.sh $(BASE) $(@D)
+	@touch $@
 
 # From the last commit, and outside the namespaces, since it downloads.
 .PHONY: target/installed/bin/hibernal

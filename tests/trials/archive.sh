@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Copies as much of Debian's archive as the base template is built from, with its signatures, so that a server can build
+# that with no way out. Usage: archive.sh BASE.tar DIRECTORY
+set -euo pipefail
+
+usage="usage: archive.sh BASE.tar DIRECTORY"
+base=${1:?$usage} output=${2:?$usage}
+mirror=$(scripts/debian-mirror.sh)
+inside() { tar --extract --to-stdout --file "$base" "./$1"; }
+copy() { sed "s,.*,url=${mirror%/}/&\noutput=$output/&," | curl --fail-early -fsSL --create-dirs --config -; }
+
+suite=dists/$(inside usr/lib/os-release | sed -n 's/^VERSION_CODENAME=//p')
+index=$suite/main/binary-$(dpkg --print-architecture)/Packages.xz
+printf '%s\n' "$suite/InRelease" "$index" | copy
+awk '$1 == "Package:" { name = $2; if (NR == FNR) wanted[name] } $1 == "Filename:" && name in wanted { print $2 }' \
+    <(inside var/lib/dpkg/status) <(xzcat "$output/$index") | copy

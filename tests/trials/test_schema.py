@@ -11,8 +11,8 @@ from harness.server import KEY
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 ENDLESS = "/(stream|watch|exit)$"
-# These would take away what the others need.
-LAST = "/quarantine$|^/api/bulk/|^/api/teams/"
+# Each of these would take away what those before it need.
+LAST = ["/quarantine$", "^/api/bulk/|^/api/teams/"]
 SETTINGS = """
 # A full host or pool is no fault.
 [checks.not_a_server_error]
@@ -39,7 +39,8 @@ def test_no_request_gets_an_answer_that_the_description_does_not_allow(hosts: Ho
     command = [ROOT / "target/schemathesis", "run", f"{host.url}/api/openapi.json", f"--checks={CHECKS}"]
     command += [f"--header=Authorization: Bearer {KEY}", "--seed=1", "--no-shrink"]
     command += ["--phases=coverage,fuzzing", "--max-examples=25", "--request-timeout=60", "--no-color"]
-    for part in [f"--exclude-path-regex={ENDLESS}|{LAST}", f"--include-path-regex={LAST}"]:
+    most = f"--exclude-path-regex={'|'.join([ENDLESS, *LAST])}"
+    for part in [most, *(f"--include-path-regex={paths}" for paths in LAST)]:
         done = subprocess.run([*command, part], cwd=tmp_path, capture_output=True, text=True)
         print(done.stdout)
         assert done.returncode == 0, done.stderr

@@ -28,7 +28,7 @@ if command -v apt-get >/dev/null; then
     if [ ${#missing[@]} -gt 0 ] || [ -z "$(find /var/lib/apt/lists -name '*Packages*' -print -quit)" ]; then
         echo "==> Installing ${missing[*]}" >&2
         as_root apt-get update -qq
-        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq -o DPkg::Lock::Timeout=600 --no-install-recommends "${missing[@]}"
     fi
 else
     echo "==> There is no apt here. This needs what Debian calls ${packages[*]}." >&2

@@ -10,7 +10,8 @@ inside() { tar --extract --to-stdout --file "$base" "./$1"; }
 copy() { sed "s,.*,url=${mirror%/}/&\noutput=$output/&," | curl --fail-early -fsSL --create-dirs --config -; }
 
 suite=dists/$(inside usr/lib/os-release | sed -n 's/^VERSION_CODENAME=//p')
-index=$suite/main/binary-$(dpkg --print-architecture)/Packages.xz
-printf '%s\n' "$suite/InRelease" "$index" | copy
+index=$suite/main/binary-$(dpkg --print-architecture)/Packages.gz
+printf '%s\n' "$suite"/{InRelease,main/i18n/Translation-en.xz} "$index" | copy
+install -D "$output/$index" "$output/${index%/*}/by-hash/SHA256/$(sha256sum <"$output/$index" | cut -d ' ' -f 1)"
 awk '$1 == "Package:" { name = $2; if (NR == FNR) wanted[name] } $1 == "Filename:" && name in wanted { print $2 }' \
-    <(inside var/lib/dpkg/status) <(xzcat "$output/$index") | copy
+    <(inside var/lib/dpkg/status) <(zcat "$output/$index") | copy

@@ -26,7 +26,7 @@ fi
 mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 2>/dev/null | grep -m 1 ^http || true)}
 
 root=$(mktemp -d "$output.root.XXXXXX")
-trap 'umount -q "$root/proc" || true; rm -rf --one-file-system "$root" "$output.part"' EXIT
+trap 'umount "$root/proc" 2>/dev/null || true; rm -rf --one-file-system "$root" "$output.part"' EXIT
 chmod 755 "$root"
 inside() {
     chroot "$root" env -i PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive LC_ALL=C.UTF-8 \

@@ -16,6 +16,8 @@ use crate::{BASE_TEMPLATE, Engine, Result};
 const SHAPES: usize = 4;
 /// Booting a replacement waits this long, leaving the CPUs and the disk to the new sandbox's first command.
 const COURTESY: Duration = Duration::from_millis(25);
+/// With a kernel of its own that command takes longer, and a boot keeps two cores busy.
+const COURTESY_WITH_KERNEL: Duration = Duration::from_millis(400);
 /// Each of those that have a kernel of their own takes tens of megabytes.
 const MOST_WITH_KERNELS: usize = 2;
 
@@ -50,6 +52,16 @@ impl Spares {
         let label = Label::of(shape, size);
         self.want(label);
         self.shelves.lock().iter_mut().find(|(kept, _)| *kept == label)?.1.pop()
+    }
+
+    /// The longer wait is only for a shelf that has a spare left, and ends if another is asked for.
+    async fn give_way(&self) {
+        let can_wait =
+            self.shelves.lock().front().is_some_and(|(label, left)| label.size.is_some() && !left.is_empty());
+        if can_wait {
+            _ = tokio::time::timeout(COURTESY_WITH_KERNEL, self.wanted.notified()).await;
+        }
+        tokio::time::sleep(COURTESY).await;
     }
 
     fn want(&self, label: Label) {
@@ -129,7 +141,7 @@ pub(crate) async fn run(engine: Arc<Engine>) {
         tracing::warn!("cannot look up the base template: {error}");
     }
     while engine.stopping.run_until_cancelled(engine.spares.wanted.notified()).await.is_some() {
-        tokio::time::sleep(COURTESY).await;
+        engine.spares.give_way().await;
         while !engine.stopping.is_cancelled() {
             let added =
                 engine.add_spare().await.inspect_err(|error| tracing::warn!("cannot boot a spare: {error}"));

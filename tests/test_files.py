@@ -73,9 +73,9 @@ def test_cut_upload_is_an_error_and_the_native_one_keeps_the_old_file(server: Se
     signed = httpx.URL(Sandbox.connect(box.id).upload_url("other")).raw_path.decode()
     for line in [f"PUT /api/sandboxes/{box.id}/files?path=/workspace/data", f"POST {signed}"]:
         with socket.create_connection(("127.0.0.1", server.port)) as client:
-            client.sendall(
-                f"{line} HTTP/1.1\r\nX-API-Key: {KEY}\r\nContent-Length: 9000\r\n\r\npart".encode()
-            )
+            # The file is written in whole blocks, so the part is longer than one.
+            head = f"{line} HTTP/1.1\r\nX-API-Key: {KEY}\r\nContent-Length: 9000000\r\n\r\n"
+            client.sendall(head.encode() + b"part\n" * 200_000)
             until(lambda: box.out("grep -rlsx part /workspace . || true"))
             client.shutdown(socket.SHUT_WR)
             assert not client.recv(4096).startswith(b"HTTP/1.1 2")

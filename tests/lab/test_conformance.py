@@ -157,7 +157,8 @@ def test_limits_hold_and_the_disk_can_grow(host: Host, isolation: str) -> None:
         most = 100 if isolation == "gvisor" else 40
         assert 20 < int(crowd.stdout.split()[-1]) < most and b"fork" in crowd.stderr
         box.pause("stopped")
-    fill = "dd if=/dev/zero of=big bs=1M count=150 conv=fsync"
+    # The freeze for a save cuts a read of /dev/zero short, as a signal does.
+    fill = "dd if=/dev/zero of=big bs=1M count=150 iflag=fullblock conv=fsync"
     assert box.run(fill).code == 1 and 32 * MIB < int(box.out("stat -c %s big")) < 110 * MIB
     host.cli("resize", box.id, "--disk=400MiB")
     box.out(fill)

@@ -1,6 +1,7 @@
 """What every isolation has to do alike. Each test runs on a server whose default is one of them."""
 
 import os
+import random
 import shutil
 import signal
 import tempfile
@@ -127,6 +128,16 @@ def test_commands_files_and_terminals_work_through_both_apis(host: Host, isolati
     with pytest.raises(CommandExitException) as ended:
         terminal.wait(on_pty=output.append)
     assert ended.value.exit_code == 5 and b"30 100" in b"".join(output)
+
+
+def test_kill_reaches_a_child_that_is_being_forked(box: Box, isolation: str) -> None:
+    """Under gVisor, about one of these kills in 500 meets a fork at the wrong moment."""
+    dice = random.Random(1)
+    for _ in range(200 if isolation == "gvisor" else 10):
+        command = box.spawn("touch file; setsid sleep 601 & sleep 602")
+        time.sleep(dice.uniform(0, 0.04))
+        box.call("POST", f"commands/{command}/signal", json={"signal": 9})
+    until(lambda: box.run("pgrep -x sleep").code == 1)
 
 
 def test_ports_and_egress_rules_hold_before_and_after_hibernation(host: Host) -> None:

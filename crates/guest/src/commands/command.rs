@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::io::ErrorKind;
 use std::rc::Rc;
+use std::time::Duration;
 
 use hibernal_protocol::frame::{self, Frame};
 use hibernal_protocol::{
@@ -16,6 +17,10 @@ use super::output::{Log, Next};
 use super::stdio::Endpoint;
 use super::tree;
 use crate::session::reply;
+
+/// The waits before a kill of the tree is repeated, while anything is left of it.
+const KILL_AGAIN: [Duration; 3] =
+    [Duration::from_millis(50), Duration::from_millis(250), Duration::from_secs(2)];
 
 pub(crate) struct Command {
     pub(super) info: RefCell<CommandInfo>,
@@ -150,7 +155,7 @@ impl Command {
         Failure::new(FailureKind::NotFound, format!("process with pid {} has ended", self.info.borrow().pid))
     }
 
-    pub(crate) fn control(&self, action: Control) -> Reply<()> {
+    pub(crate) fn control(self: &Rc<Self>, action: Control) -> Reply<()> {
         match action {
             Control::Signal { signal, scope } => {
                 let signal = Signal::from_named_raw(signal).ok_or_else(|| invalid("no such signal"))?;
@@ -169,9 +174,12 @@ impl Command {
         }
     }
 
-    pub(super) fn signal(&self, signal: Signal, scope: Scope) -> Reply<()> {
+    pub(super) fn signal(self: &Rc<Self>, signal: Signal, scope: Scope) -> Reply<()> {
         if let (Scope::Tree, Some(root)) = (scope, self.tree.get()) {
             tree::signal_descendants(root, signal);
+            if signal == Signal::KILL {
+                tokio::task::spawn_local(self.clone().kill_latecomers());
+            }
         } else if let (None, Some(pid)) = (self.exit(), Pid::from_raw(self.info.borrow().pid as i32)) {
             // It may have ended this instant, which serves the caller as well.
             let _ = rustix::process::kill_process(pid, signal);
@@ -180,6 +188,15 @@ impl Command {
         }
         self.advance(|progress| progress.signalled = true);
         Ok(())
+    }
+
+    /// Under gVisor a signal does not cancel a fork that is under way, whose child may show only after the kill.
+    async fn kill_latecomers(self: Rc<Self>) {
+        for wait in KILL_AGAIN {
+            tokio::time::sleep(wait).await;
+            let Some(root @ tree::Root::Shepherd(_)) = self.tree.get() else { return };
+            tree::signal_descendants(root, Signal::KILL);
+        }
     }
 }
 

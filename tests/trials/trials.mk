@@ -9,11 +9,11 @@ target/archive/made: tests/trials/archive.sh $(BASE) | install-test
 	tests/trials/archive.sh $(BASE) $(@D)
 	@touch $@
 
-# From the last commit, and outside the namespaces, since it downloads.
+# From the last commit, and outside the namespaces, since it downloads. It builds from nothing each time, as cargo
+# would take what it had built from another commit for fresh.
 .PHONY: target/installed/bin/hibernal
 target/installed/bin/hibernal: | install-run
-	cargo install --locked --force $(if $(filter debug,$(BUILD)),--debug) --git file://$(CURDIR) hibernal \
-		--root target/installed --target-dir target/installed/build
+	cargo install --locked --force $(if $(filter debug,$(BUILD)),--debug) --git file://$(CURDIR) hibernal --root target/installed
 
 # Debian with systemd and the package, in an emulated VM whose power is cut.
 test-machine: target/$(BUILD)/hibernal.deb target/lab/debian.img target/busybox $(BASE) $(WHEEL)

@@ -65,7 +65,10 @@ def test_writes_are_seen_at_once_within_what_each_mount_allows(server: Server, d
 
 def test_quota_is_the_volumes_own_and_can_be_changed(server: Server) -> None:
     server.cli("volume", "create", "small", "--size=16MiB")
-    box, fill = mounting(server, "small:/data"), "dd if=/dev/zero of={} bs=1M count=24 iflag=fullblock conv=fsync"
+    box, fill = (
+        mounting(server, "small:/data"),
+        "dd if=/dev/zero of={} bs=1M count=24 iflag=fullblock conv=fsync",
+    )
     assert b"quota" in box.run(fill.format("/data/file")).stderr
     box.out(fill.format("/tmp/file"))
     with pytest.raises(Refused, match="disk_full"):

@@ -21,11 +21,12 @@ pub(crate) fn run(config: Config) -> Result<()> {
     serve(config)
 }
 
-/// Each of glibc's arenas keeps what has been freed in it, such as the large buffers of saves, and by default there are many.
+/// Each of glibc's arenas keeps what has been freed in it, and the buffers of one save come to 70 MiB. With a single arena
+/// the next save or restore uses them again, whichever thread it runs on.
 #[cfg(target_env = "gnu")]
 fn give_memory_back() -> io::Result<()> {
     // SAFETY: it takes no pointer, and no other thread has started.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 2) };
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let trim = || loop {
         std::thread::sleep(std::time::Duration::from_mins(1));
         // SAFETY: it takes no pointer, and locks what it works on.

@@ -20,7 +20,7 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode, PutPayload, RetryConfig};
 use parking_lot::RwLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -108,9 +108,13 @@ impl Bucket {
     }
 
     /// False if the name is taken, which may be by this very request, retried.
-    pub(crate) async fn create(&self, name: &str, data: Vec<u8>) -> Result<bool> {
-        count(|it| (it.writes, it.uploaded_bytes) = (it.writes + 1, it.uploaded_bytes + data.len() as u64));
-        match self.0.put_opts(&name.into(), data.into(), PutMode::Create.into()).await {
+    pub(crate) async fn create(&self, name: &str, data: impl Into<PutPayload>) -> Result<bool> {
+        let data = data.into();
+        count(|it| {
+            it.writes += 1;
+            it.uploaded_bytes += data.content_length() as u64;
+        });
+        match self.0.put_opts(&name.into(), data, PutMode::Create.into()).await {
             // S3 answers the same while another write to the name is under way, which may yet fail.
             Err(object_store::Error::AlreadyExists { .. }) => {
                 let contested = || Error::Unavailable(format!("{name} is being written already"));

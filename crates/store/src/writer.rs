@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use object_store::PutPayloadMut;
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
@@ -13,6 +14,16 @@ use crate::packs::{Packs, Pins};
 use crate::tree::{Node, Nodes};
 use crate::window::{Window, unless, wait};
 use crate::{Address, Blob, Commit, Error, Reader, Result, Store};
+
+/// A pack is gathered in blocks of this size. Whole packs would leave holes in the heap which the next could not use, once
+/// anything small had been put there.
+const BLOCK: usize = 256 << 10;
+
+fn new_pack(is_sealed: bool) -> (PackId, PutPayloadMut) {
+    let mut data = PutPayloadMut::new().with_block_size(BLOCK);
+    data.extend_from_slice(PACK_MAGIC);
+    (PackId::new(is_sealed), data)
+}
 
 /// Finds blobs that are in the store already.
 #[derive(Debug, Clone)]
@@ -37,7 +48,7 @@ pub struct Writer {
     stopping: CancellationToken,
     team: String,
     reader: Reader,
-    pack: (PackId, Vec<u8>),
+    pack: (PackId, PutPayloadMut),
     /// The blobs in `pack`.
     packed: HashMap<Hash, Blob>,
     uploads: Window<()>,
@@ -56,7 +67,7 @@ impl Store {
             stopping: stopping.clone(),
             team: team.into(),
             reader: self.reader(team),
-            pack: (PackId::new(self.bucket().sealing().is_on), PACK_MAGIC.into()),
+            pack: new_pack(self.bucket().sealing().is_on),
             packed: HashMap::new(),
             borrowed: Vec::new(),
         }
@@ -95,21 +106,26 @@ impl Writer {
             return Ok(*blob);
         }
         let (pack, data) = &mut self.pack;
-        let blob = Blob { hash, pack: *pack, offset: data.len() as u32, length: stored.len() as u32, size };
+        let blob = Blob {
+            hash,
+            pack: *pack,
+            offset: data.content_length() as u32,
+            length: stored.len() as u32,
+            size,
+        };
         if pack.is_sealed() {
             self.store.bucket().sealing().apply(blob.place(), &mut stored);
         }
-        data.extend(stored);
+        data.extend_from_slice(&stored);
         self.packed.insert(hash, blob);
-        if data.len() >= PACK_SIZE {
+        if data.content_length() >= PACK_SIZE {
             self.upload()?;
-            self.pack.1.reserve_exact(PACK_SIZE + (1 << 20));
         }
         Ok(blob)
     }
 
     fn upload(&mut self) -> Result<()> {
-        let next = (PackId::new(self.pack.0.is_sealed()), PACK_MAGIC.into());
+        let next = new_pack(self.pack.0.is_sealed());
         let (id, data) = std::mem::replace(&mut self.pack, next);
         let (blobs, now) = (std::mem::take(&mut self.packed), Timestamp::now());
         let (Dedup { store, packs, pins }, name, closing) =

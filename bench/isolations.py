@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
+from threading import Timer
 from time import perf_counter
 
 from harness import BASE, ROOT, sh, until
@@ -19,14 +21,25 @@ from .timing import Samples, Trial, alternate, heading, row
 
 ROUNDS = {"gvisor": 30, "microvm": 10}
 STARTS = 200
+# In seconds. Once in a long while an emulated kernel hangs in its boot.
+PATIENCE = 30
 
 
-def first_output(command: list[str], wanted: bytes) -> float:
+def tell(process: subprocess.Popen[bytes], data: bytes) -> None:
+    assert process.stdin
+    process.stdin.write(data)
+    process.stdin.flush()
+
+
+def first_output(command: list[str], wanted: bytes, given: bytes = b"") -> float:
     began = perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE) as process:
+        (watchdog := Timer(PATIENCE, process.kill)).start()
+        tell(process, given)
         found = next((line.strip() for line in process.stdout or [] if wanted in line), None)
         took = perf_counter() - began
         process.communicate()
+        watchdog.cancel()
     expect(found, wanted)
     return took
 
@@ -38,15 +51,32 @@ class Runsc:
         self.home = scratch / "runsc"
         sh(f"mkdir -p {self.home}/root; tar -xf {BASE} -C {self.home}/root")
 
+    def runsc(self, *arguments: str) -> list[str]:
+        flags = [f"--root={self.home}/state", "--network=none", "--ignore-cgroups", "--overlay2=none"]
+        return [str(RUNSC), *flags, *arguments, "bare"]
+
     def command(self, argv: list[str]) -> list[str]:
         process = {"user": {"uid": 0, "gid": 0}, "args": argv, "cwd": "/"}
         spec = {"ociVersion": "1.0.2", "root": {"path": "root"}, "process": process}
         (self.home / "config.json").write_text(json.dumps(spec))
-        flags = [f"--root={self.home}/state", "--network=none", "--ignore-cgroups", "--overlay2=none"]
-        return [str(RUNSC), *flags, "run", f"--bundle={self.home}", "bare"]
+        return self.runsc("run", f"--bundle={self.home}")
 
     def start(self) -> float:
         return first_output(self.command(ECHO), b"hello")
+
+    def restorer(self) -> Trial:
+        """Restores a `cat`, which has only to pass on the line that it finds waiting."""
+        image = f"--image-path={self.home}/image"
+        with subprocess.Popen(self.command(["/bin/cat"]), stdin=PIPE, stdout=PIPE) as cat:
+            tell(cat, b"ready\n")
+            expect(cat.stdout and cat.stdout.readline(), b"ready\n")
+            subprocess.run(self.runsc("checkpoint", "--compression=none", image), check=True)
+
+        def restore() -> float:
+            subprocess.run(self.runsc("delete", "--force"), check=True)
+            return first_output(self.runsc("restore", image, f"--bundle={self.home}"), b"hello", b"hello\n")
+
+        return restore
 
     def process(self) -> float:
         """What it takes a shell that is running to start the command and wait for it."""
@@ -125,3 +155,4 @@ def measure(scratch: Path, stack: ExitStack) -> None:
         results = alternate([partial(trial, native, box.id) for box in boxes], lifecycle.ROUNDS)
         row(name, *results, sum(samples.failures for samples in results))
     print(f"\nBare runsc starts a process in {alternate([runsc.process], 5)[0]} ms.")
+    print(f"It restores one in {alternate([runsc.restorer()], ROUNDS['gvisor'])[0]} ms.")

@@ -182,12 +182,21 @@ pub(crate) fn spawn_until_exec(mut child: &mut dyn FnMut() -> i32) -> io::Result
     forked(pid.into())?.ok_or_else(io::Error::last_os_error)
 }
 
+/// Has that many processes exist at once, and waits for their end.
+pub(crate) fn rehearse(count: usize) -> io::Result<()> {
+    let Some(rest) = count.checked_sub(1) else { return Ok(()) };
+    let Some(child) = plain_fork()? else { exit(rehearse(rest).is_err().into()) };
+    Ok(rustix::process::waitpid(Some(child), WaitOptions::empty()).map(drop)?)
+}
+
+fn plain_fork() -> io::Result<Option<Pid>> {
+    // SAFETY: the guest has one thread, so the child inherits no held lock.
+    forked(unsafe { libc::fork() }.into())
+}
+
 /// Returns `None` in the child.
 fn fork(door: &Door) -> io::Result<Option<Pid>> {
-    let Door::Directory(directory) = door else {
-        // SAFETY: the guest has one thread, so the child inherits no held lock.
-        return forked(unsafe { libc::fork() }.into());
-    };
+    let Door::Directory(directory) = door else { return plain_fork() };
     // `struct clone_args`: the flags come first, the exit signal fifth and the cgroup last.
     let arguments =
         [CLONE_INTO_CGROUP, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, 0, 0, directory.as_raw_fd() as u64];

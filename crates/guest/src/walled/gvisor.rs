@@ -15,12 +15,15 @@ use rustix::thread::CapabilitySet;
 
 use super::step;
 use crate::commands::tree::{self, Root};
-use crate::worker::{Hold, Workers};
+use crate::worker::{self, Hold, Workers};
 
 const WORK: &str = "/sys/fs/cgroup/pids/work";
 /// A parent that waits in `vfork` for a stopped child never stops, and cannot run either.
 const BLOCK_PATIENCE: Duration = Duration::from_millis(100);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
+/// gVisor makes a process on the host for each, which takes 3 ms, and keeps it for the next. A command and its shepherd
+/// need this many, so a spare has them made ahead.
+const ADDRESS_SPACES: usize = 2;
 
 static IS_KERNEL: AtomicBool = AtomicBool::new(false);
 
@@ -42,6 +45,7 @@ pub(super) fn boot() -> io::Result<(File, File)> {
     let own = Path::new(hibernal_protocol::PROGRAM).with_file_name("");
     fs::set_permissions(own, fs::Permissions::from_mode(0o755))?;
     step("make the workload's cgroup", fs::create_dir(WORK))?;
+    step("start a process", worker::rehearse(ADDRESS_SPACES))?;
     Ok((
         rustix::stdio::stdin().try_clone_to_owned()?.into(),
         rustix::stdio::stdout().try_clone_to_owned()?.into(),

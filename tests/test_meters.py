@@ -263,7 +263,7 @@ def test_metadata_stays_text_in_a_spreadsheet_and_a_terminal(team: Server) -> No
     same = report(team, "--by=metadata:note")["naïve"]
     (row,) = [row for row in rows if row["key"] == "naïve"]
     assert {name: row[name] for name in same["usage"]} == approx(same["usage"])
-    assert row["cost"] == approx(same["cost"]["total"])
+    assert (row["cost"], row["example_prices"]) == (approx(same["cost"]["total"]), "true")
     table = team.cli("usage", "--by=metadata:note").stdout.decode()
     assert "\\u{1b}[2J\\u{202e}" in table and len(table.splitlines()) == 3 + len(rows) + 1
 
@@ -277,6 +277,7 @@ def test_server_prices_by_its_own_card(another_server: Callable[..., Server], tm
         box.pause("stopped")
     page = server.call("GET", "overview", params={"search": small.id})
     assert page["pricing"] == {"name": "own", "currency": "EUR", "example": False}
+    assert server.cli("usage", "--csv").stdout.endswith(b',"false"\n')
     assert page["sandboxes"][0]["cost"] == approx(usage(server, small)["running_seconds"], abs=TICK)
     idle = server.call("POST", "cost")["idle"]
     assert [(it["id"], it["monthly_cost"]) for it in idle] == [(large.id, 3), (small.id, 1)]

@@ -55,7 +55,8 @@ fn csv_writer() -> csv::Writer<Vec<u8>> {
 }
 
 fn csv_heading() -> anyhow::Result<Vec<u8>> {
-    let costs = Part::ALL[..PARTS].iter().map(|part| format!("cost_{}", word(part))).chain(["cost".into()]);
+    let costs = Part::ALL[..PARTS].iter().map(|part| format!("cost_{}", word(part)));
+    let costs = costs.chain(["cost", "example_prices"].map(Into::into));
     let mut csv = csv_writer();
     csv.write_record(LABELS.iter().chain(Usage::COLUMNS).map(ToString::to_string).chain(costs))?;
     Ok(csv.into_inner()?)
@@ -75,6 +76,7 @@ fn csv_rows(rows: &[UsageRow], report: &UsageReport) -> anyhow::Result<Vec<u8>> 
             row.usage,
             costs,
             row.cost.total,
+            report.pricing.example,
         ))?;
     }
     Ok(csv.into_inner()?)

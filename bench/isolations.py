@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 from threading import Timer
-from time import perf_counter
+from time import perf_counter, sleep
 
 from harness import BASE, ROOT, sh, until
 from harness.isolations import FLAGS, RUNSC, VM_KERNEL
-from harness.server import Server
+from harness.server import Box, Server
 
 from . import lifecycle
 from .subjects import ECHO, Native, expect
@@ -21,6 +21,7 @@ from .timing import Samples, Trial, alternate, heading, row
 
 ROUNDS = {"gvisor": 30, "microvm": 10}
 STARTS = 200
+IDLE_SECONDS = 10
 # In seconds. Once in a long while an emulated kernel hangs in its boot.
 PATIENCE = 30
 
@@ -35,11 +36,13 @@ def first_output(command: list[str], wanted: bytes, given: bytes = b"") -> float
     began = perf_counter()
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE) as process:
         (watchdog := Timer(PATIENCE, process.kill)).start()
-        tell(process, given)
-        found = next((line.strip() for line in process.stdout or [] if wanted in line), None)
-        took = perf_counter() - began
-        process.communicate()
-        watchdog.cancel()
+        try:
+            tell(process, given)
+            found = next((line.strip() for line in process.stdout or [] if wanted in line), None)
+            took = perf_counter() - began
+            process.communicate()
+        finally:
+            watchdog.cancel()
     expect(found, wanted)
     return took
 
@@ -55,14 +58,23 @@ class Runsc:
         flags = [f"--root={self.home}/state", "--network=none", "--ignore-cgroups", "--overlay2=none"]
         return [str(RUNSC), *flags, *arguments, "bare"]
 
-    def command(self, argv: list[str]) -> list[str]:
+    def command(self, argv: list[str], *verb: str) -> list[str]:
         process = {"user": {"uid": 0, "gid": 0}, "args": argv, "cwd": "/"}
         spec = {"ociVersion": "1.0.2", "root": {"path": "root"}, "process": process}
         (self.home / "config.json").write_text(json.dumps(spec))
-        return self.runsc("run", f"--bundle={self.home}")
+        return self.runsc(*(verb or ["run"]), f"--bundle={self.home}")
+
+    def clear(self) -> None:
+        subprocess.run(self.runsc("delete", "--force"), check=True)
+
+    def greeting(self, command: list[str], given: bytes = b"") -> float:
+        try:
+            return first_output(command, b"hello", given)
+        finally:
+            self.clear()
 
     def start(self) -> float:
-        return first_output(self.command(ECHO), b"hello")
+        return self.greeting(self.command(ECHO))
 
     def restorer(self) -> Trial:
         """Restores a `cat`, which has only to pass on the line that it finds waiting."""
@@ -71,12 +83,8 @@ class Runsc:
             tell(cat, b"ready\n")
             expect(cat.stdout and cat.stdout.readline(), b"ready\n")
             subprocess.run(self.runsc("checkpoint", "--compression=none", image), check=True)
-
-        def restore() -> float:
-            subprocess.run(self.runsc("delete", "--force"), check=True)
-            return first_output(self.runsc("restore", image, f"--bundle={self.home}"), b"hello", b"hello\n")
-
-        return restore
+        self.clear()
+        return lambda: self.greeting(self.command(["/bin/cat"], "restore", image), b"hello\n")
 
     def process(self) -> float:
         """What it takes a shell that is running to start the command and wait for it."""
@@ -116,6 +124,16 @@ def await_spares(server: Server, count: int) -> None:
     until(lambda: server.call("GET", "status")["spares"] == count)
 
 
+def idle_percent(server: Server, box: Box) -> float:
+    def used() -> float:
+        report = server.call("GET", "usage", params={"sandbox": box.id})
+        return float(report["total"]["usage"]["cpu_used_seconds"])
+
+    before = used()
+    sleep(IDLE_SECONDS)
+    return 100 * (used() - before) / IDLE_SECONDS
+
+
 def ratio(slower: Samples, faster: Samples) -> str:
     return f"{slower.median / faster.median:.1f}"
 
@@ -135,7 +153,8 @@ def measure(scratch: Path, stack: ExitStack) -> None:
         "Times faster",
         "Failures",
     )
-    for index, (isolation, bare) in enumerate([("gvisor", runsc.start), ("microvm", bare_qemu(scratch))]):
+    peers = {"gvisor": [runsc.start, runsc.restorer()], "microvm": [bare_qemu(scratch)]}
+    for index, (isolation, (bare, *restorers)) in enumerate(peers.items()):
         boxes.append(box := server.create(isolation=isolation))
         native.echo(box.id)
         # No spare boots while anything is timed.
@@ -144,15 +163,18 @@ def measure(scratch: Path, stack: ExitStack) -> None:
             bare,
             partial(create, native, settle, isolation=isolation),
             partial(create, native, settle, template=box.snapshot()),
+            *restorers,
         ]
         settle()
-        cold, spare, copy = results = alternate(trials, ROUNDS[isolation])
+        cold, spare, copy, *floors = results = alternate(trials, ROUNDS[isolation])
         failures = sum(samples.failures for samples in results)
         row(isolation, cold, spare, ratio(cold, spare), copy, ratio(cold, copy), failures)
+        for floor in floors:
+            row("a bare restore", "", "", "", floor, ratio(cold, floor), floor.failures)
 
     heading("ms", "container", "gvisor", "microvm", "Failures")
     for name, trial in [("pause", lifecycle.pause), ("command round trip", lifecycle.command)]:
         results = alternate([partial(trial, native, box.id) for box in boxes], lifecycle.ROUNDS)
         row(name, *results, sum(samples.failures for samples in results))
+    row("idle, % of a core", *(f"{idle_percent(server, box):.1f}" for box in boxes), "")
     print(f"\nBare runsc starts a process in {alternate([runsc.process], 5)[0]} ms.")
-    print(f"It restores one in {alternate([runsc.restorer()], ROUNDS['gvisor'])[0]} ms.")

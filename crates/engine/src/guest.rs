@@ -81,7 +81,7 @@ impl Guest {
         Ok(Call { channel, _slot: slot, _busy: self.busy.clone() })
     }
 
-    /// The workload must be frozen.
+    /// The workload must be frozen, unless this has been done before.
     pub(crate) async fn disown(&self) -> Result<()> {
         let answer = tokio::time::timeout(PATIENCE, self.call(&Request::Disown)).await;
         answer.unwrap_or_else(|_| Err(anyhow::anyhow!("the restored guest does not answer").into()))

@@ -182,11 +182,16 @@ pub(crate) fn spawn_until_exec(mut child: &mut dyn FnMut() -> i32) -> io::Result
     forked(pid.into())?.ok_or_else(io::Error::last_os_error)
 }
 
-/// Has that many processes exist at once, and waits for their end.
-pub(crate) fn rehearse(count: usize) -> io::Result<()> {
-    let Some(rest) = count.checked_sub(1) else { return Ok(()) };
-    let Some(child) = plain_fork()? else { exit(rehearse(rest).is_err().into()) };
-    Ok(rustix::process::waitpid(Some(child), WaitOptions::empty()).map(drop)?)
+/// Has that many processes exist at once, as far as it can, and waits for their end.
+pub(crate) fn rehearse(count: usize) {
+    match (count > 0).then(plain_fork) {
+        Some(Ok(None)) => {
+            rehearse(count - 1);
+            exit(0)
+        }
+        Some(Ok(child)) => _ = rustix::process::waitpid(child, WaitOptions::empty()),
+        Some(Err(_)) | None => {}
+    }
 }
 
 fn plain_fork() -> io::Result<Option<Pid>> {

@@ -15,8 +15,8 @@ use crate::tree::{Node, Nodes};
 use crate::window::{Window, unless, wait};
 use crate::{Address, Blob, Commit, Error, Reader, Result, Store};
 
-/// A pack is gathered in blocks of this size. Whole packs would leave holes in the heap which the next could not use, once
-/// anything small had been put there.
+/// A pack is gathered in blocks of about this size. Whole packs would leave holes in the heap which the next could not use,
+/// once anything small had been put there.
 const BLOCK: usize = 256 << 10;
 
 fn new_pack(is_sealed: bool) -> (PackId, PutPayloadMut) {

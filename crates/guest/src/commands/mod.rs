@@ -69,8 +69,8 @@ impl Table {
         }
     }
 
-    /// For a copy of a sandbox's memory, whose operations the original has carried on with. The workload has not
-    /// run since its image was made, so no fork is under way that could outlast a kill.
+    /// For a copy of a sandbox's memory, whose operations the original has carried on with. They have not run
+    /// since the image was made, so no fork is under way that could outlast a kill.
     pub(crate) fn disown(&self) {
         for (shepherd, _) in self.launching.send_replace(Vec::new()) {
             tree::signal_descendants(tree::Root::Shepherd(shepherd), Signal::KILL);

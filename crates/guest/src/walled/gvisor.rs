@@ -45,7 +45,7 @@ pub(super) fn boot() -> io::Result<(File, File)> {
     let own = Path::new(hibernal_protocol::PROGRAM).with_file_name("");
     fs::set_permissions(own, fs::Permissions::from_mode(0o755))?;
     step("make the workload's cgroup", fs::create_dir(WORK))?;
-    step("start a process", worker::rehearse(ADDRESS_SPACES))?;
+    worker::rehearse(ADDRESS_SPACES);
     Ok((
         rustix::stdio::stdin().try_clone_to_owned()?.into(),
         rustix::stdio::stdout().try_clone_to_owned()?.into(),

@@ -1,9 +1,11 @@
 """Bucket mounts, with rclone on MinIO."""
 
 import os
+import shutil
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -59,6 +61,21 @@ def test_files_go_both_ways_and_the_keys_stay_outside(it: Setting, hosts: Hosts)
     assert (worker.info()["mounts"], box.fork()[0].out("cat '/bucket/a b'")) == ([], "one\ntwo")
     box.save()
     assert hosts.replace(it.host, it.flag).adopt(box).out("cat '/bucket/a b'") == "one\ntwo"
+
+
+def test_mount_is_not_taken_from_a_process_that_only_helps_to_make_it(it: Setting, tmp_path: Path) -> None:
+    # So many that the mount is likely to appear while the server looks through them.
+    crowd = "for _ in {1..300}; do sleep 9 & done"
+    for name in ["fusermount", "fusermount3"]:
+        (helper := tmp_path / name).write_text(
+            f'#!/bin/bash\n{crowd}; {shutil.which("fusermount3")} "$@"; kill $(jobs -p)'
+        )
+        helper.chmod(0o755)
+    it.host.variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    it.host.restart()
+    it.bucket.write("set/input", b"found")
+    for _ in range(16):
+        assert it.create().out("cat /bucket/input") == "found"
 
 
 def test_mount_survives_sleep_a_restart_and_a_reboot(it: Setting) -> None:

@@ -67,7 +67,7 @@ pub(super) fn open(wanted: &Mount) -> Result<OwnedFd> {
     let Some(process) = process else { return clone_below(base, below) };
     let enter = |namespace: File| thread::move_into_link_name_space(namespace.as_fd(), None);
     let home = File::open("/proc/self/ns/mnt")?;
-    enter(File::open(format!("/proc/{process}/ns/mnt"))?)?;
+    enter(File::open(format!("/proc/{process}/ns/mnt")).context("the program that serves it has ended")?)?;
     let tree = clone_below(base, below);
     enter(home)?;
     tree

@@ -84,7 +84,10 @@ impl Buckets {
         let ending = format!("{id:012x}/{MOUNT_POINT}");
         let has_mounted =
             |pid: &Pid| mount_table::of(*pid).iter().any(|mounted| mounted.at.ends_with(&ending));
-        let process = self.cgroup(id).workload().into_iter().find(has_mounted)?.as_raw_pid();
+        // Its children, such as `fusermount`, see the mount too, but are soon gone.
+        let is_rclone = |pid: &Pid| rustix::process::getpgid(Some(*pid)) == Ok(*pid);
+        let process =
+            self.cgroup(id).workload().into_iter().filter(is_rclone).find(has_mounted)?.as_raw_pid();
         Some(Source { process: Some(process), base: cache.join(MOUNT_POINT), below: PathBuf::new() })
     }
 
